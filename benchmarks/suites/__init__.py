@@ -1,0 +1,1 @@
+"""One module a suite; see `benchmarks.__main__`."""

@@ -1,0 +1,63 @@
+"""Clocks. Every figure is a median in milliseconds, taken after a warm-up."""
+
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+def wall_ms(call: Callable[[], Any], rounds: int = 7) -> float:
+    """Times `call` end to end. JAX results are awaited; other work must be done on return."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[1:])
+
+
+def device_ms(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
+    """Times the GPU work of each call by the device's own clock, through JAX's profiler.
+
+    The profiler sees every kernel and copy of the process, so peers are timed alike. Gaps between
+    kernels do not count. Without a GPU this is `wall_ms`.
+    """
+    if jax.default_backend() != "gpu":
+        return {name: wall_ms(call, rounds) for name, call in calls.items()}
+    for call in calls.values():
+        jax.block_until_ready(call())
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for name, call in calls.items():
+                for _ in range(rounds):
+                    with jax.profiler.TraceAnnotation(f"timed {name}"):
+                        # The pauses absorb the skew between the host's and the device's clock.
+                        time.sleep(1e-3)
+                        jax.block_until_ready(call())
+                        time.sleep(1e-3)
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    windows, work = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            if plane.name.startswith("/host"):
+                windows += [event for event in line.events if event.name.startswith("timed ")]
+            elif plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
+                work += list(line.events)
+
+    def busy_ms(window: Any) -> float:
+        inside = [e.duration_ns for e in work if window.start_ns <= e.start_ns < window.end_ns]
+        if not inside:
+            raise RuntimeError(f"The profiler saw no GPU work in {window.name!r}.")
+        return sum(inside) / 1e6
+
+    return {
+        name: statistics.median(busy_ms(w) for w in windows if w.name == f"timed {name}")
+        for name in calls
+    }

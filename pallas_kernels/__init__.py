@@ -1,0 +1,1 @@
+"""Pallas kernels, lowered to Triton for NVIDIA and AMD GPUs."""

@@ -1,0 +1,1 @@
+"""Classical data to quantum state vectors in JAX."""
