@@ -1,0 +1,39 @@
+"""Unnormalised Hadamard transforms of tiles held in a kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# The shortest side of a Triton dot.
+MIN_SIDE = 16
+
+
+def hadamard_matrix(side: int, bits: int, dtype: np.dtype) -> np.ndarray:
+    """The ±1 matrix that transforms the lowest `bits` of an index below `side`."""
+    index = np.arange(1 << bits)
+    block = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
+    # Signs are exact in float16, where the matrix units are fastest.
+    return np.kron(np.eye(side >> bits), block).astype(np.float16 if dtype == np.float32 else dtype)
+
+
+def multiply(matrix: jax.Array, sheet: jax.Array, axis: int) -> jax.Array:
+    """Transforms one axis of a sheet. Float32 values must lie within float16's range."""
+
+    def dot(values: jax.Array) -> jax.Array:
+        operands = (matrix, values) if axis == 0 else (values, matrix)
+        return jnp.dot(*operands, precision="highest", preferred_element_type=sheet.dtype)
+
+    if matrix.dtype == sheet.dtype:
+        return dot(sheet)
+    # Two float16 halves carry 22 bits of each value.
+    high = sheet.astype(matrix.dtype)
+    return dot((sheet - high.astype(sheet.dtype)).astype(matrix.dtype)) + dot(high)
+
+
+def butterflies(sheets: list[jax.Array]) -> list[jax.Array]:
+    """Transforms across a power-of-two number of sheets."""
+    if len(sheets) == 1:
+        return sheets
+    half = len(sheets) // 2
+    pairs = list(zip(butterflies(sheets[:half]), butterflies(sheets[half:]), strict=True))
+    return [a + b for a, b in pairs] + [a - b for a, b in pairs]

@@ -1,0 +1,133 @@
+"""Runs a kernel on real or complex arrays, with no extra pass over memory.
+
+Triton has no complex type, and viewing a real result as complex costs XLA a whole copy. A complex
+array is already interleaved (re, im) in memory, so the kernel is traced on real arrays of twice the
+width and only the types on its custom call are changed. This leans on how JAX lowers
+`pallas_call`; the tests check it on the oldest and newest supported JAX.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from .pairs import interleave
+from .tiles import Target
+
+# `catch_warnings` swaps a global, so two threads must not be inside it at once.
+_warnings_lock = threading.RLock()
+
+
+def launch(
+    kernel: Callable[..., None],
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    *,
+    name: str,
+    programs: int,
+    warps: int,
+    target: Target,
+    aliases: Mapping[int, int] | None = None,
+) -> Sequence[jax.Array]:
+    """Calls `kernel` with a ref to each whole operand and result; complex ones are interleaved."""
+    call = pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(_real_type, results)],
+        grid=(programs,),
+        input_output_aliases=dict(aliases or {}),
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=1),
+        interpret=target.interpret,
+        name=f"qdp_{name}",
+    )
+    if not target.interpret:
+        return _retyped_call_p.bind(*operands, call=call, results=tuple(results))
+    outputs = call(*(interleave(x.real, x.imag) if _is_complex(x) else x for x in operands))
+    return [
+        jax.lax.complex(x[..., ::2], x[..., 1::2]) if _is_complex(result) else x
+        for x, result in zip(outputs, results, strict=True)
+    ]
+
+
+def positions(size: int, axis: int) -> jax.Array:
+    """0 to `size` - 1 along one axis of a 2-D tile."""
+    return jax.lax.broadcasted_iota(jnp.int32, (size, 1) if axis == 0 else (1, size), axis)
+
+
+def below(index: jax.Array, limit: int, block: int) -> jax.Array | None:
+    """The mask `index < limit`, or None when blocks of this size never cross the limit."""
+    return index < limit if limit % block else None
+
+
+def load(
+    ref: Any, rows: jax.Array, columns: jax.Array, mask: jax.Array | None = None, **hints: Any
+) -> jax.Array:
+    """`ref[rows, columns]`, broadcast, with zeros where the mask is false."""
+    rows, columns, mask = _broadcast(rows, columns, mask)
+    other = None if mask is None else jnp.zeros(mask.shape, ref.dtype)
+    return plt.load(ref.at[rows, columns], mask=mask, other=other, **hints)
+
+
+def store(
+    ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, mask: jax.Array | None = None
+) -> None:
+    rows, columns, mask = _broadcast(rows, columns, mask)
+    plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask)
+
+
+def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def _broadcast(rows: Any, columns: Any, mask: Any) -> tuple[Any, Any, Any]:
+    shape = jnp.broadcast_shapes(jnp.shape(rows), jnp.shape(columns))
+    rows, columns = (jnp.broadcast_to(jnp.int32(index), shape) for index in (rows, columns))
+    return rows, columns, None if mask is None else jnp.broadcast_to(mask, shape)
+
+
+def _is_complex(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.complexfloating)
+
+
+def _real_type(array: Any) -> jax.core.ShapedArray:
+    if not _is_complex(array):
+        return jax.core.ShapedArray(array.shape, array.dtype)
+    shape = (*array.shape[:-1], 2 * array.shape[-1])
+    return jax.core.ShapedArray(shape, jnp.finfo(array.dtype).dtype)
+
+
+def _result_types(*_: Any, call: Any, results: Sequence[Any]) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+
+
+def _lower(ctx: Any, *operands: ir.Value, call: Any, results: Sequence[Any]) -> Sequence[ir.Value]:
+    real_ctx = ctx.replace(
+        avals_in=[*map(_real_type, ctx.avals_in)], avals_out=[*map(_real_type, results)]
+    )
+    with _warnings_lock, warnings.catch_warnings():
+        # Users cannot act on this deprecation; the docs state it instead.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend", DeprecationWarning)
+        values = mlir.lower_fun(call, multiple_results=True)(real_ctx, *operands)
+    for value, result in zip(values, results, strict=True):
+        if value.owner.name != "stablehlo.custom_call" or (*value.owner.operands,) != operands:
+            raise RuntimeError(
+                f"JAX {jax.__version__} lowers Pallas kernels in a way that qdp_jax does not know. "
+                "Pass implementation='xla', or install a supported JAX."
+            )
+        value.set_type(ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype)))
+    return values
+
+
+_retyped_call_p = Primitive("qdp_kernel")
+_retyped_call_p.multiple_results = True
+_retyped_call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_retyped_call_p, _lower)

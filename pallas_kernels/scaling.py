@@ -1,0 +1,45 @@
+"""Sums of squares that neither overflow nor underflow."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+def scale_for(peak: jax.Array) -> jax.Array:
+    """The power of two that brings `peak` near 1. It is always a finite, normal number."""
+    info = jnp.finfo(peak.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(peak), f"int{info.bits}")
+    top = 2 * info.maxexp - 2
+    exponent = jnp.clip((bits >> info.nmant) & (top + 1), 1, top - 1)
+    return jax.lax.bitcast_convert_type((top - exponent) << info.nmant, peak.dtype)
+
+
+class Norm(NamedTuple):
+    """A norm, as sqrt(squares) / scale. Arrays keep the reduced axis, with length 1."""
+
+    scale: jax.Array
+    squares: jax.Array
+
+    @staticmethod
+    def of(values: jax.Array) -> "Norm":
+        """The norm along the last axis of real values."""
+        scale = scale_for(jnp.max(jnp.abs(values), -1, keepdims=True))
+        scaled = values * scale
+        return Norm(scale, jnp.sum(scaled * scaled, -1, keepdims=True))
+
+    def merged(self) -> "Norm":
+        """The norm of a whole, from those of its parts along the last axis."""
+        scale = jnp.min(self.scale, -1, keepdims=True)
+        ratio = scale * scale_for(self.scale)
+        return Norm(scale, jnp.sum(self.squares * ratio * ratio, -1, keepdims=True))
+
+    def is_valid(self, tolerance: float | None = None) -> jax.Array:
+        """Whether the norm is finite and not zero, or else within `tolerance` of 1."""
+        if tolerance is None:
+            return (self.squares > 0) & (self.squares < jnp.inf)
+        return jnp.abs(jnp.sqrt(self.squares) - self.scale) <= tolerance * self.scale
+
+    def divide(self, values: jax.Array) -> jax.Array:
+        # Two steps, since the product of the factors can leave the type's range.
+        return (values * self.scale) * jax.lax.rsqrt(self.squares)

@@ -1,0 +1,73 @@
+"""Angles as unsigned fractions of a turn, whose sums wrap exactly and so lose no accuracy."""
+
+import functools
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .pairs import Pair
+
+# Enough to reduce the largest float64 to a 64-bit fraction, with a 53-bit remainder.
+_PI_BITS = 1400
+
+
+@functools.cache
+def exact_pi() -> Fraction:
+    """π to `_PI_BITS` bits, by Machin's formula."""
+
+    def arctan_of_inverse(n: int) -> int:
+        terms = range(_PI_BITS // 4)
+        return sum((-1) ** k * ((1 << _PI_BITS) // ((2 * k + 1) * n ** (2 * k + 1))) for k in terms)
+
+    return Fraction(16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239), 1 << _PI_BITS)
+
+
+@functools.cache
+def _turns_per_ulp(dtype: np.dtype, factor: Fraction) -> tuple[np.ndarray, np.ndarray]:
+    """For each exponent, the turns in `factor` units of the last place: fixed point, remainder."""
+    info = jnp.finfo(dtype)
+    lowest = 1 - info.maxexp - info.nmant + info.bits
+    fixed = math.floor(factor / (2 * exact_pi()) * (1 << _PI_BITS))
+    windows = [fixed >> (_PI_BITS - lowest - exponent - 64) for exponent in range(2 * info.maxexp)]
+    whole = np.array([(w >> 64) % (1 << info.bits) for w in windows], f"uint{info.bits}")
+    return whole, np.array([w % (1 << 64) / (1 << 64) for w in windows], dtype)
+
+
+def to_turns(radians: jax.Array, factor: Fraction = Fraction(1)) -> jax.Array:
+    """`factor * radians` in turns, to the last two bits for any finite input. Runs in XLA."""
+    info = jnp.finfo(radians.dtype)
+    whole, remainder = _turns_per_ulp(radians.dtype, factor)
+    bits = jax.lax.bitcast_convert_type(radians, whole.dtype)
+    exponent = ((bits >> info.nmant) & (2 * info.maxexp - 1)).astype(jnp.int32)
+    mantissa = (bits & ((1 << info.nmant) - 1)) | (1 << info.nmant)
+    whole_turns, part = (
+        jnp.asarray(table).at[exponent].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        for table in (whole, remainder)
+    )
+    turns = mantissa * whole_turns + jnp.rint(mantissa.astype(part.dtype) * part).astype(bits.dtype)
+    return jnp.where(radians < 0, -turns, turns)
+
+
+def phasor(turns: jax.Array) -> Pair:
+    """e^(2πi turns), as floats of the same width, by Taylor series on the nearest half turn."""
+    bits = 8 * turns.dtype.itemsize
+    real, signed = jnp.dtype(f"float{bits}"), jnp.dtype(f"int{bits}")
+    # Doubling drops the half turns, and leaves a signed angle within a quarter turn.
+    doubled = jax.lax.bitcast_convert_type(turns + turns, signed)
+    angle = doubled.astype(real) * (math.pi / 2**bits)
+    square = angle * angle
+    sign = (jax.lax.bitcast_convert_type(turns, signed) ^ doubled) & jnp.iinfo(signed).min
+
+    def series(first_power: int) -> jax.Array:
+        powers = range(first_power, 13 if bits == 32 else 21, 2)
+        terms = [(-1) ** k / math.factorial(power) for k, power in enumerate(powers)]
+        return functools.reduce(lambda total, term: total * square + term, reversed(terms))  # type: ignore[arg-type, return-value]
+
+    def with_sign(value: jax.Array) -> jax.Array:
+        flipped = jax.lax.bitcast_convert_type(value, signed) ^ sign
+        return jax.lax.bitcast_convert_type(flipped, real)
+
+    return Pair(with_sign(series(0)), with_sign(series(1) * angle))
