@@ -1,0 +1,92 @@
+"""`encode`: from data wherever it is to states on a device."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from qdp_jax import _host
+from qdp_jax._job import EncodingLike, InvalidRowError, prepare, resolve
+from qdp_jax._plan import Plan, host_array
+
+
+def encode(
+    data: Any,
+    num_qubits: int | None = None,
+    encoding: EncodingLike = "amplitude",
+    *,
+    dtype: DTypeLike | None = None,
+    invalid: Literal["raise", "nan", "zero"] = "raise",
+    device: jax.Device | Sharding | None = None,
+) -> jax.Array:
+    """Checks data, moves it to a device and encodes it. Returns once `data` may be overwritten.
+
+    Args:
+        data: A list, or a NumPy or JAX array, shaped as the encoding's function takes it.
+        num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
+        encoding: A name in any letter case, an encoder or preset (bare or in a partial), or any
+            function from (rows, F) to (rows, amplitudes).
+        dtype: The states' type, as for `amplitude`.
+        invalid: "raise" names the first row that has no state; "nan" and "zero" fill such rows.
+        device: A device or sharding for the result.
+
+    Raises:
+        ValueError: For bad arguments or data.
+        MemoryError: If the states cannot fit, before anything is allocated.
+    """
+    if isinstance(_first_value(data), jax.core.Tracer):
+        raise TypeError(
+            "`encode` reads host memory, so it cannot take a traced value. Under jit, vmap or grad "
+            "call a pure function such as qdp_jax.amplitude, and upload with HostArray.take."
+        )
+    function = resolve(encoding, num_qubits)
+    on_host = not isinstance(data, jax.Array)
+    rows = _as_rows(host_array(data) if on_host else data, function)
+    batch, width = rows.shape[:-1], rows.shape[-1]
+    job = prepare(
+        function,
+        width,
+        rows.dtype,
+        num_qubits=num_qubits,
+        dtype=dtype,
+        invalid=invalid,
+        device=device,
+        on_host=on_host,
+    )
+    count = math.prod(batch)
+    flat = rows if len(batch) == 1 else rows.reshape(count, width)
+    try:
+        if on_host:
+            states = _host.encode_blocks([flat], count, job, device)
+        else:
+            job.require_memory(count, device or flat.sharding)
+            placed = flat if device is None else jax.device_put(flat, job.row_placement(device))
+            states, first = job.run(placed)
+            if first is not None and (number := int(first)) >= 0:
+                raise job.error(number, np.asarray(flat[number]))
+    except InvalidRowError as error:
+        if len(batch) > 1:
+            index = tuple(map(int, np.unravel_index(error.row, batch)))
+            raise InvalidRowError(index, error.reason) from None
+        raise
+    return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
+
+
+def _first_value(data: Any) -> Any:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return data
+
+
+def _as_rows(array: Any, function: Any) -> Any:
+    if not isinstance(function, Plan):
+        if array.ndim == 0:
+            raise ValueError("The data needs an axis of features, got a scalar. Pass [x].")
+        return array
+    # A column of indices is a batch of them.
+    if function.encoding.row_axes == 0 and array.ndim == 2 and array.shape[1] == 1:
+        return array
+    return function.encoding.as_rows(array)

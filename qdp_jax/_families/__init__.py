@@ -1,0 +1,1 @@
+"""The three forms that every encoding maps onto, each with its plain-XLA and Pallas form."""

@@ -1,0 +1,102 @@
+"""States that are the row itself, over its norm."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax import _checks
+from qdp_jax._families.base import Encoding, States
+from qdp_jax._narrowing import Narrowing
+from qdp_jax.pallas_kernels import tiles
+from qdp_jax.pallas_kernels.pairs import interleave
+from qdp_jax.pallas_kernels.scaling import Norm
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalise(Encoding):
+    """Pads with `pad`, then normalises; with a `tolerance`, checks for unit norm instead."""
+
+    name = "amplitude"
+    accepts_complex = True
+
+    num_qubits: int | None = None
+    pad: complex = 0.0
+    tolerance: float | None = None
+
+    @property
+    def narrowing(self) -> Narrowing | None:
+        if self.tolerance is not None:
+            return Narrowing.CAST
+        return None if self.pad else Narrowing.SCALE_ROWS
+
+    def qubits(self, width: int) -> int:
+        least = max(tiles.ceil_log2(width), 1)
+        if self.num_qubits is None:
+            return least
+        if 1 <= self.num_qubits < least:
+            raise ValueError(
+                f"A row must fit in the state, but its width {width} exceeds state vector size "
+                f"{1 << self.num_qubits}. Pass num_qubits={least} or more."
+            )
+        return self.num_qubits
+
+    def width(self, qubits: int) -> int:
+        return 1 << qubits
+
+    def is_real(self, input_dtype: np.dtype) -> bool:
+        return not _checks.is_complex(input_dtype) and not self.pad.imag
+
+    def fault(self, row: np.ndarray) -> str:
+        if self.tolerance is not None:
+            return f"its norm is {np.linalg.norm(row):.6g}, not 1 (normalize=True would divide it)"
+        return "its norm is zero"
+
+    def scratch_bytes(self, op: States) -> int:
+        size = op.dtype.itemsize << op.qubits
+        return size if self.pad else size >> 10
+
+    def padded(self, x: jax.Array, qubits: int, real: np.dtype) -> jax.Array:
+        """The row with any padding that changes its norm."""
+        if not self.pad:
+            return x
+        x = x.astype(jnp.result_type(x, real, self.pad))
+        return jnp.pad(x, ((0, 0), (0, (1 << qubits) - x.shape[1])), constant_values=self.pad)
+
+    def unit_rows(self, x: jax.Array, real: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """The rows over their norms, and which are valid. Invalid rows hold harmless values."""
+        x = x.astype(jnp.result_type(x.dtype, real) if _checks.is_complex(x.dtype) else real)
+        valid = norm_of(jax.lax.stop_gradient(x)).is_valid(self.tolerance)
+        x = jnp.where(valid, x, 1)
+        return (norm_of(x).divide(x) if self.tolerance is None else x), valid
+
+    def xla(self, x: jax.Array, op: States) -> jax.Array:
+        real = op.working_dtype(x)
+        unit, valid = self.unit_rows(self.padded(x, op.qubits, real), real)
+        return op.masked(valid, jnp.pad(unit, ((0, 0), (0, (1 << op.qubits) - unit.shape[1]))))
+
+    def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
+        from qdp_jax.pallas_kernels.normalise import normalised_states
+
+        real = op.working_dtype(x)
+        x = self.padded(x, op.qubits, real)
+        return normalised_states(
+            x,
+            op.out(x),
+            working_dtype=real,
+            tolerance=self.tolerance,
+            fill=op.fill,
+            tile=_tile(x, op, real, target),
+            target=target,
+        )
+
+
+def norm_of(x: jax.Array) -> Norm:
+    return Norm.of(interleave(x.real, x.imag) if _checks.is_complex(x.dtype) else x)
+
+
+def _tile(x: Any, op: States, real: np.dtype, target: tiles.Target) -> tiles.NormaliseTile:
+    value_bytes = real.itemsize * (2 if _checks.is_complex(x.dtype) else 1)
+    return tiles.normalise_tile(*x.shape, op.qubits, value_bytes, target)

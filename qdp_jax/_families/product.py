@@ -1,0 +1,96 @@
+"""States that are a tensor product of one 2-vector a qubit."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax import _checks
+from qdp_jax._families.base import Encoding, States
+from qdp_jax.pallas_kernels import tiles
+from qdp_jax.pallas_kernels.pairs import Pair, interleave
+from qdp_jax.pallas_kernels.phases import take
+
+Qubit = tuple[Pair, Pair, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Reads columns of the input, inside a kernel or out. A complex value takes two."""
+
+    read: Callable[[Any], jax.Array]
+    width: int
+    is_complex: bool
+    dtype: np.dtype
+
+    def __getitem__(self, column: Any) -> jax.Array:
+        return self.read(column).astype(self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(Encoding):
+    order: str = "little"
+
+    @abc.abstractmethod
+    def qubit(self, row: Row, k: Any) -> Qubit:
+        """Qubit k's two amplitudes, and whether they are valid. Elementwise in k.
+
+        This runs inside the kernel, so it keeps to real arithmetic that Triton can lower.
+        """
+
+    def _mapping(self, x: jax.Array, qubits: int, real: np.dtype) -> Callable[..., Qubit]:
+        def at_bit(read: Callable[[Any], jax.Array], bit: Any) -> Qubit:
+            row = Row(read, x.shape[1], _checks.is_complex(x.dtype), real)
+            return self.qubit(row, bit if self.order == "little" else qubits - 1 - bit)
+
+        return at_bit
+
+    def factors(self, x: jax.Array, qubits: int, real: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """Each bit's amplitudes, (rows, qubits, 2), and which rows are valid, (rows, 1).
+
+        Invalid rows hold harmless values.
+        """
+        mapping = self._mapping(x, qubits, real)
+        values = interleave(x.real, x.imag) if _checks.is_complex(x.dtype) else x
+        bits = np.arange(qubits, dtype=np.int32)[None]
+
+        def read_from(source: jax.Array) -> Callable[[Any], jax.Array]:
+            return lambda column: take(source, np.broadcast_to(column, bits.shape)[0])
+
+        valid = jnp.all(mapping(read_from(values), bits)[2], 1, keepdims=True)
+        zero, one, _ = mapping(read_from(jnp.where(valid, values, jnp.ones_like(values))), bits)
+        return jnp.stack([_joined(zero), _joined(one)], -1), valid
+
+    def xla(self, x: jax.Array, op: States) -> jax.Array:
+        factors, valid = self.factors(x, op.qubits, op.working_dtype(x))
+        factors = factors.astype(op.dtype if _checks.is_complex(factors.dtype) else op.real_dtype)
+        low, high = _table(factors[:, : op.qubits // 2]), _table(factors[:, op.qubits // 2 :])
+        return op.masked(valid, (high[:, :, None] * low[:, None, :]).reshape(len(x), -1))
+
+    def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
+        from qdp_jax.pallas_kernels.product import product_states
+
+        mapping = self._mapping(x, op.qubits, op.working_dtype(x))
+        tile = tiles.product_tile(len(x), op.qubits, op.dtype, target)
+        return product_states(x, mapping, op.out(x), op.fill, tile, target)
+
+
+def _joined(value: Pair) -> jax.Array:
+    return value.re if value.im is None else jax.lax.complex(value.re, value.im)
+
+
+def _table(factors: jax.Array) -> jax.Array:
+    """The state of a few qubits. The loop keeps XLA from redoing it for every amplitude."""
+    rows, count, _ = factors.shape
+    index = jnp.arange(1 << count, dtype=jnp.int32)[None]
+
+    def include(table: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        bit, qubit = step
+        return table * jnp.where((index >> bit) & 1 == 1, qubit[:, 1:], qubit[:, :1]), None
+
+    steps = jnp.arange(count, dtype=jnp.int32), factors.swapaxes(0, 1)
+    return jax.lax.scan(include, jnp.ones((rows, 1 << count), factors.dtype), steps)[0]

@@ -1,0 +1,269 @@
+"""What the eager functions know about one encoding of rows of one width and type."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec, Sharding
+
+from qdp_jax import _checks, _encoders, _memory, _placement
+from qdp_jax._families.base import States
+from qdp_jax._narrowing import Narrowing
+from qdp_jax._plan import Plan, host_narrowing, plan_of
+
+EncodingLike = str | Callable[..., jax.Array]
+NAMED = {
+    name: getattr(_encoders, name)
+    for name in ("amplitude", "angle", "basis", "phase", "iqp", "iqp_z")
+}
+
+
+def resolve(encoding: EncodingLike, num_qubits: int | None) -> Plan | Callable[..., jax.Array]:
+    """The plan of a name, built-in or preset. Any other function comes back as it is."""
+    if isinstance(encoding, str):
+        return _plan_named(encoding, _checks.optional_qubits(num_qubits))
+    if not callable(encoding):
+        raise TypeError(f"`encoding` must be a name or a function, got {encoding!r}.")
+    return plan_of(encoding, _checks.optional_qubits(num_qubits)) or encoding
+
+
+@functools.lru_cache(256)
+def _plan_named(name: str, num_qubits: int | None) -> Any:
+    function = NAMED.get(name.lower().replace("-", "_"))
+    if function is None:
+        raise ValueError(f"Unknown encoding: {name}. Choose from {', '.join(NAMED)}.")
+    return plan_of(function, num_qubits)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A checked, hashable recipe from (rows, width) to (rows, state_size).
+
+    Attributes:
+        function: A plan, or the user's own function.
+        op: The plan's operation; None for the user's own function.
+        narrowing: How host rows become `row_dtype`.
+        row_dtype: The type that rows have on the device.
+    """
+
+    function: Plan | Callable[..., jax.Array]
+    op: States | None
+    width: int
+    narrowing: Narrowing
+    row_dtype: np.dtype
+    state_size: int
+    dtype: np.dtype
+    invalid: str
+
+    @property
+    def raises(self) -> bool:
+        return self.invalid == "raise"
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Rows must be uploaded and encoded in here, on any thread: it admits 64-bit types."""
+        wide = _checks.is_wide(self.row_dtype) or _checks.is_wide(self.dtype)
+        return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+    def row_placement(self, device: Any) -> Any:
+        """Where the (rows, width) input goes for states on `device`, which may split each state."""
+        if _placement.pieces(device, 2) == 1:
+            return device
+        # Only amplitude rows are as large as their states, and so worth splitting too.
+        splits = self.width == self.state_size
+        return device if splits else device.update(spec=PartitionSpec(device.spec[0]))
+
+    def states(self, rows: jax.Array) -> jax.Array:
+        """Encodes (..., width) rows. Call it under jit, or call `run`."""
+        if isinstance(self.function, Plan):
+            return self.function.of_rows(rows)
+        states = self.function(rows).astype(self.dtype)
+        if self.invalid == "zero":
+            return jnp.where(jnp.isfinite(states).all(-1, keepdims=True), states, 0)
+        return states
+
+    def first_invalid(self, states: jax.Array) -> jax.Array:
+        """The flat index of the first invalid row, or -1. Traceable."""
+        # A built-in encoding fills all of an invalid row, so one amplitude tells.
+        witnesses = states if self.op is None else states[..., :1]
+        bad = ~jnp.isfinite(witnesses).all(-1)
+        if bad.size == 0:
+            return jnp.int32(-1)
+        number = jnp.arange(bad.size, dtype=jnp.int32).reshape(bad.shape)
+        first = jnp.min(jnp.where(bad, number, bad.size))
+        return jnp.where(first == bad.size, -1, first)
+
+    def run(self, rows: Any) -> tuple[jax.Array, jax.Array | None]:
+        """The states and, if invalid rows raise, `first_invalid`, in one compiled call."""
+        with self.scope():
+            return _run(rows, self)
+
+    def error(self, number: Any, row: np.ndarray) -> "InvalidRowError":
+        """The error for an invalid row, given its values as the user has them."""
+        broken = np.flatnonzero(~np.isfinite(row))
+        if broken.size:
+            reason = f"values must be finite, got {row[broken[0]]} in column {broken[0]}"
+        elif self.op is None:
+            reason = "the encoding gave it NaN or infinite amplitudes"
+        else:
+            reason = self.op.encoding.fault(row)
+        return InvalidRowError(number, reason)
+
+    def require_memory(self, rows: int, device: Any, input_rows: int = 0) -> None:
+        """Raises MemoryError unless the states fit, beside `input_rows` yet to be uploaded."""
+        if self.op is None:
+            needed = rows * self.state_size * self.dtype.itemsize
+        else:
+            needed = _memory.bytes_needed(self.op, rows, 0)
+        needed += input_rows * self.width * self.row_dtype.itemsize
+        what = f"{rows:,} states of {self.state_size:,} {self.dtype} amplitudes"
+        if not isinstance(device, Sharding):
+            _memory.require(needed, device or default_device(), what)
+            return
+        # Any shape that divides evenly gives the share that one device holds.
+        whole = (device.num_devices,) * 2
+        try:
+            share = math.prod(device.shard_shape(whole)) / math.prod(whole)
+        except ValueError:
+            share = 1 / device.num_devices
+        for local in device.addressable_devices:
+            _memory.require(math.ceil(needed * share), local, what)
+
+
+class InvalidRowError(ValueError):
+    """A row has no state."""
+
+    def __init__(self, row: Any, reason: str) -> None:
+        super().__init__(row, reason)
+        self.row, self.reason = row, reason
+
+    def __str__(self) -> str:
+        return (
+            f"Row {self.row} has no valid state: {self.reason}. Fix or drop the row, or pass "
+            "invalid='nan' or invalid='zero'."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _run(rows: jax.Array, job: Job) -> tuple[jax.Array, jax.Array | None]:
+    states = job.states(rows)
+    return states, job.first_invalid(states) if job.raises else None
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def prepare(
+    function: Plan | Callable[..., jax.Array],
+    width: int,
+    input_dtype: Any,
+    *,
+    num_qubits: int | None = None,
+    dtype: Any = None,
+    invalid: str = "raise",
+    device: Any = None,
+    on_host: bool = True,
+    rank: int = 2,
+) -> Job:
+    """Checks `encode`'s keywords against the rows. `function` comes from `resolve`.
+
+    `rank` is that of the states, which tells whether `device` splits each of them.
+    """
+    _checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
+    _checks.numeric(input_dtype)
+    if not isinstance(device, jax.Device | Sharding | None):
+        raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+    input_dtype = np.dtype(input_dtype).newbyteorder("=")
+    if input_dtype in (np.longdouble, np.clongdouble):
+        input_dtype = np.dtype(complex if _checks.is_complex(input_dtype) else float)
+    num_qubits = _checks.optional_qubits(num_qubits)
+    if isinstance(function, Plan):
+        # Otherwise the states simply follow the rows.
+        sharding = device if _placement.pieces(device, rank) > 1 else function.out_sharding
+        job = _planned(function, width, input_dtype, dtype, invalid, sharding, on_host, rank)
+    else:
+        job = _custom(function, width, input_dtype, dtype, invalid)
+    if num_qubits is not None and job.state_size != 1 << _checks.qubit_count(num_qubits, 1 << 33):
+        advice = "Leave `num_qubits` out, or change the rows."
+        if job.op is not None:
+            advice = f"It expects {job.op.encoding.width(num_qubits)} values a row for those."
+        raise ValueError(
+            f"`num_qubits` is {num_qubits}, but the encoding makes {job.state_size} amplitudes "
+            f"from rows of {width} values. {advice}"
+        )
+    return job
+
+
+def _planned(
+    plan: Plan,
+    width: int,
+    input_dtype: np.dtype,
+    dtype: Any,
+    invalid: str,
+    sharding: Any,
+    on_host: bool,
+    rank: int,
+) -> Job:
+    # With the default policy, a partial's own invalid="zero" stands.
+    if invalid == "raise" and plan.invalid == "zero":
+        invalid = "zero"
+    plan = plan._replace(
+        dtype=plan.dtype if dtype is None else dtype,
+        invalid="zero" if invalid == "zero" else "nan",
+        out_sharding=_placement.resolved(sharding),
+    )
+    op = plan.states(width, input_dtype, _placement.pieces(plan.out_sharding, rank))
+    narrowing, row_dtype = Narrowing.CAST, input_dtype
+    if on_host and _checks.is_wide(input_dtype) and not _checks.is_wide(op.dtype):
+        narrowing, row_dtype = host_narrowing(plan.encoding, input_dtype) or (narrowing, row_dtype)
+    plan = plan._replace(dtype=op.dtype)
+    return Job(plan, op, width, narrowing, row_dtype, 1 << op.qubits, op.dtype, invalid)
+
+
+def _custom(
+    function: Callable[..., jax.Array], width: int, input_dtype: np.dtype, dtype: Any, invalid: str
+) -> Job:
+    row_dtype = jax.dtypes.canonicalize_dtype(input_dtype)
+    if row_dtype != input_dtype and row_dtype.kind in "iu":
+        # Integers that do not fit would wrap into other, valid-looking ones.
+        row_dtype = np.dtype(np.float32)
+    out = jax.eval_shape(function, jax.ShapeDtypeStruct((2, width), row_dtype))
+    if getattr(out, "shape", ())[:-1] != (2,):
+        raise ValueError(
+            f"`encoding` must map (rows, {width}) to (rows, amplitudes); for 2 rows it gave {out}. "
+            "Wrap a function of one row in jax.vmap."
+        )
+    if dtype is not None:
+        dtype = _checks.state_dtype(dtype, row_dtype, not _checks.is_complex(out.dtype), "encoding")
+    dtype = out.dtype if dtype is None else dtype
+    return Job(function, None, width, Narrowing.CAST, row_dtype, out.shape[1], dtype, invalid)
+
+
+def estimate_memory(
+    encoding: EncodingLike, num_qubits: int, batch_size: int, *, dtype: Any = None
+) -> int:
+    """The device memory, in bytes, that encoding one batch takes on a GPU.
+
+    It counts the states, the widest real input rows that make them, and the kernels' temporaries.
+    For a function that is not a built-in or a preset, it counts the states alone.
+    """
+    qubits = _checks.qubit_count(_checks.whole_number("num_qubits", num_qubits))
+    rows = _checks.whole_number("batch_size", batch_size, 0)
+    function = resolve(encoding, qubits)
+    # Nothing is computed, so a 64-bit type needs no flag.
+    with jax.enable_x64(True):
+        if not isinstance(function, Plan):
+            return rows * _checks.state_dtype(dtype, np.float32, True, "").itemsize << qubits
+        width = function.encoding.width(qubits)
+        job = prepare(function, width, np.float32, num_qubits=qubits, dtype=dtype)
+    assert job.op is not None
+    return _memory.bytes_needed(job.op, rows, width * job.op.real_dtype.itemsize)

@@ -1,0 +1,151 @@
+"""From an encoder's arguments to its states: every check happens here, once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from qdp_jax import _checks, _placement
+from qdp_jax._dispatch import IMPLEMENTATIONS
+from qdp_jax._families.base import Encoding, States
+from qdp_jax._narrowing import Narrowing, narrow
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# The types that kernels load as they are, by the bytes they save.
+_LOADABLE = {np.dtype(name) for name in "?bBhHiIqQefdFD"} | {np.dtype(jnp.bfloat16)}
+
+
+class Plan(NamedTuple):
+    """An encoding and the keywords that all encoders share."""
+
+    encoding: Encoding
+    dtype: Any = None
+    invalid: str = "nan"
+    implementation: str | None = None
+    out_sharding: Any = None
+
+    def qubits(self, width: int, input_dtype: np.dtype) -> int:
+        """Checks the rows' width and type, though not the size of their states."""
+        name = self.encoding.name
+        _checks.numeric(input_dtype)
+        if _checks.is_complex(input_dtype) and not self.encoding.accepts_complex:
+            raise TypeError(f"{name} takes real numbers, got {input_dtype}. Pass the real part.")
+        if width == 0:
+            raise ValueError(
+                f"A state has at least 1 qubit, so {name} needs at least 1 value a row; "
+                "got empty rows."
+            )
+        return self.encoding.qubits(width)
+
+    def states(self, width: int, input_dtype: np.dtype, devices: int = 1) -> States:
+        """The checked operation, for states that are each spread over `devices`."""
+        qubits = _checks.qubit_count(self.qubits(width, input_dtype), devices)
+        is_real = self.encoding.is_real(input_dtype)
+        return States(
+            self.encoding,
+            qubits,
+            _checks.state_dtype(self.dtype, input_dtype, is_real, self.encoding.name),
+            _checks.one_of("invalid", self.invalid, ("nan", "zero")),
+            _checks.one_of("implementation", self.implementation, IMPLEMENTATIONS),
+        )
+
+    def __call__(self, x: Any) -> jax.Array:
+        if x is _QUERY:
+            return self  # type: ignore[return-value]
+        if not isinstance(x, jax.Array):
+            x = as_array(x, self.encoding)
+        return _encode(x, self)
+
+    def of_rows(self, rows: jax.Array) -> jax.Array:
+        """The states of (..., width) rows. Call it under jit."""
+        if rows.dtype not in _LOADABLE:
+            _checks.numeric(rows.dtype)
+            rows = rows.astype(np.float32)
+        sharding: Sharding | None = _placement.resolved(self.out_sharding)
+        op = self.states(rows.shape[-1], rows.dtype, _placement.pieces(sharding, rows.ndim))
+        return op(rows) if sharding is None else _placement.placed(op, rows, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _encode(x: jax.Array, plan: Plan) -> jax.Array:
+    return plan.of_rows(plan.encoding.as_rows(x))
+
+
+def host_narrowing(encoding: Encoding, dtype: np.dtype) -> tuple[Narrowing, np.dtype] | None:
+    """How host values of a 64-bit type become 32-bit ones, if this encoding allows it."""
+    if encoding.narrowing is None:
+        return None
+    if encoding.narrowing is Narrowing.CHECK_INDEX:
+        return encoding.narrowing, np.dtype(np.int32)
+    return encoding.narrowing, np.dtype(np.complex64 if _checks.is_complex(dtype) else np.float32)
+
+
+def host_array(data: Any) -> np.ndarray:
+    """Lists, scalars and array-likes as a NumPy array of numbers."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"Rows must all have the same length: {error}") from None
+    if array.dtype == object and all(type(value) in (int, float) for value in array.flat):
+        # Python integers too large for int64.
+        array = array.astype(np.float64)
+    if np.ma.is_masked(data):
+        raise ValueError("The data has masked values. Fill them first, with `.filled(value)`.")
+    _checks.numeric(array.dtype)
+    return array
+
+
+def as_array(x: Any, encoding: Encoding) -> Any:
+    """A pure function's argument as an array, narrowed with more care than JAX would take."""
+    if isinstance(x, jax.Array):
+        return x
+    if isinstance(x, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)
+    ):
+        return jnp.asarray(x)
+    x = host_array(x)
+    narrows = _checks.is_wide(x.dtype) and not jax.config.read("jax_enable_x64")
+    if narrows and (encoding.accepts_complex or not _checks.is_complex(x.dtype)):
+        plain = (
+            Narrowing.CAST,
+            np.dtype(np.complex64 if _checks.is_complex(x.dtype) else np.float32),
+        )
+        return narrow(x, *(host_narrowing(encoding, x.dtype) or plain)).reshape(x.shape)
+    # The copy leaves the caller free to overwrite their array, which JAX may share on a CPU.
+    return x.astype(x.dtype.newbyteorder("="))
+
+
+class _Query:
+    """Passed to an encoder in place of data, it makes the encoder return its `Plan`."""
+
+    ndim = 1
+
+
+_QUERY = _Query()
+_described: list[Callable[..., Any]] = []
+
+
+def described(function: _Function) -> _Function:
+    """Marks an encoder of one array, which must hand that array straight to a `Plan`."""
+    _described.append(function)
+    return function
+
+
+def plan_of(function: Callable[..., Any], num_qubits: int | None) -> Plan | None:
+    """The plan of a built-in encoder or preset, bare or in a partial; None for other functions."""
+    keywords: dict[str, Any] = {}
+    while isinstance(function, functools.partial) and not function.args:
+        function, keywords = function.func, function.keywords | keywords
+    if not any(function is known for known in _described):
+        return None
+    parameter = inspect.signature(function).parameters.get("num_qubits")
+    if parameter is not None and keywords.get("num_qubits") is None:
+        if num_qubits is None and parameter.default is parameter.empty:
+            raise ValueError(f"{function.__name__} needs `num_qubits`, got None. Pass it.")
+        keywords["num_qubits"] = num_qubits
+    return function(_QUERY, **keywords)

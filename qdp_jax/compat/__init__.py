@@ -1,0 +1,1 @@
+"""Other libraries' encodings, with their conventions. No module here imports its peer."""

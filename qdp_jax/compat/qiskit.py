@@ -1,0 +1,82 @@
+"""Qiskit's feature maps as states, global phase and qubit order included.
+
+Qubit 0 is the lowest bit. Keywords that Qiskit lacks are `qdp_jax.amplitude`'s.
+"""
+
+import math
+from collections.abc import Iterable
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from qdp_jax import _checks
+from qdp_jax._encoders import Implementation, Invalid, OutSharding
+from qdp_jax._plan import Plan, described
+from qdp_jax.compat import _mappings
+
+__all__ = ["raw_feature_vector", "z_feature_map", "zz_feature_map"]
+
+# The gates commute, so layouts that differ only in their order make the same state.
+_LAYOUTS = {
+    "full": "full",
+    "linear": "linear",
+    "reverse_linear": "linear",
+    "pairwise": "linear",
+    "circular": "circular",
+    "sca": "circular",
+}
+
+
+@described
+def z_feature_map(
+    x: ArrayLike,
+    *,
+    reps: int = 2,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """`qiskit.circuit.library.z_feature_map`: qubit k is (P(2 x_k) H)^reps |0⟩."""
+    encoding = _mappings.ZFeatureMap(reps=_checks.whole_number("reps", reps, 1))
+    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@described
+def zz_feature_map(
+    x: ArrayLike,
+    *,
+    reps: int = 2,
+    entanglement: str | Iterable[Iterable[int]] = "full",
+    alpha: float = 2.0,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """`qiskit.circuit.library.zz_feature_map`. `entanglement` is a layout's name, or pairs."""
+    if not math.isfinite(alpha):
+        raise ValueError(f"`alpha` must be finite, got {alpha}.")
+    encoding = _mappings.ZzFeatureMap(
+        repeats=_checks.whole_number("reps", reps, 1),
+        entanglement=(
+            _LAYOUTS[_checks.one_of("entanglement", entanglement, tuple(_LAYOUTS))]
+            if isinstance(entanglement, str)
+            else _mappings.checked_pairs("entanglement", entanglement)
+        ),
+        alpha=float(alpha),
+    )
+    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@described
+def raw_feature_vector(
+    x: ArrayLike,
+    *,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Qiskit Machine Learning's `raw_feature_vector`: 2**n real or complex values, normalised."""
+    return Plan(_mappings.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)
