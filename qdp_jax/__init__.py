@@ -12,9 +12,15 @@ from qdp_jax._encoders import (
     product_state,
 )
 from qdp_jax._job import estimate_memory
+from qdp_jax._loader import Loader
 from qdp_jax._readers import read
+from qdp_jax._upload.arrays import upload
+from qdp_jax._upload.host_array import HostArray
+from qdp_jax._upload.stats import upload_stats
 
 __all__ = [
+    "HostArray",
+    "Loader",
     "amplitude",
     "angle",
     "basis",
@@ -26,4 +32,6 @@ __all__ = [
     "phase",
     "product_state",
     "read",
+    "upload",
+    "upload_stats",
 ]

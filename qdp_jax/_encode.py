@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _host
+from qdp_jax import _encode_source, _host
 from qdp_jax._job import EncodingLike, InvalidRowError, prepare, resolve
 from qdp_jax._plan import Plan, host_array
+from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
 
 
 def encode(
@@ -19,6 +20,8 @@ def encode(
     encoding: EncodingLike = "amplitude",
     *,
     dtype: DTypeLike | None = None,
+    columns: Columns = None,
+    nulls: Literal["reject", "fill_zero"] = "reject",
     invalid: Literal["raise", "nan", "zero"] = "raise",
     device: jax.Device | Sharding | None = None,
 ) -> jax.Array:
@@ -26,15 +29,19 @@ def encode(
 
     Args:
         data: A list, or a NumPy or JAX array, shaped as the encoding's function takes it.
+            Or what `read` takes: a path, URL or list of them, or a pyarrow or pandas object.
         num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
         encoding: A name in any letter case, an encoder or preset (bare or in a partial), or any
             function from (rows, F) to (rows, amplitudes).
         dtype: The states' type, as for `amplitude`.
+        columns: The features of a file or table, as for `read`.
+        nulls: Whether its nulls are refused or read as 0.
         invalid: "raise" names the first row that has no state; "nan" and "zero" fill such rows.
         device: A device or sharding for the result.
 
     Raises:
         ValueError: For bad arguments or data.
+        FileNotFoundError: If there is no such file.
         MemoryError: If the states cannot fit, before anything is allocated.
     """
     if isinstance(_first_value(data), jax.core.Tracer):
@@ -42,6 +49,18 @@ def encode(
             "`encode` reads host memory, so it cannot take a traced value. Under jit, vmap or grad "
             "call a pure function such as qdp_jax.amplitude, and upload with HostArray.take."
         )
+    data = vector_as_array(data, Selection.checked(None, nulls))
+    if is_file_or_table(data):
+        keywords: dict[str, Any] = {
+            "columns": columns,
+            "nulls": nulls,
+            "dtype": dtype,
+            "invalid": invalid,
+        }
+        opened = _encode_source.open_job(data, encoding, num_qubits, device=device, **keywords)
+        return _encode_source.encode_source(*opened, device)
+    if columns is not None:
+        raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
     function = resolve(encoding, num_qubits)
     on_host = not isinstance(data, jax.Array)
     rows = _as_rows(host_array(data) if on_host else data, function)

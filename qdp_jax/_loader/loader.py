@@ -1,0 +1,198 @@
+"""The public `Loader`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from qdp_jax import _checks, _encode_source, _host
+from qdp_jax._job import EncodingLike, default_device
+from qdp_jax._loader import order, state
+from qdp_jax._loader.batches import Batching, cut, host_batches
+from qdp_jax._plan import Plan
+from qdp_jax._readers import Block, Columns, threads
+
+
+@dataclasses.dataclass
+class _Place:
+    epoch: int = 0
+    batch: int = 0  # The next one.
+    is_taken: bool = False  # Whether an iterator has started from here.
+
+
+class Loader:
+    """Batches of states from data of any size, read, uploaded and encoded ahead of their use.
+
+    Each iteration is one epoch, of `states` or, with `labels`, of `(states, labels)`.
+
+    Args:
+        source: A path, URL, folder, glob or list of them, a pyarrow or pandas object, or an array
+            in host memory, which is not copied.
+        encoding: As for `encode`, like `num_qubits`, `dtype`, `columns`, `nulls` and `invalid`.
+        batch_size: Rows in a batch, over all devices and processes.
+        labels: A column's name or position, which is then no feature, or an array with an entry
+            for each row. Labels come as NumPy arrays, of the rows that this process holds.
+        shuffle: Whether rows come in an order that depends on `seed` and on the epoch.
+        drop_last: Whether to leave out a last batch that is not full.
+        shuffle_buffer: How many rows are shuffled at a time, after the parts of the files have
+            been. By default 2**25 values' worth, and at most 2**20 rows.
+        prefetch: How many batches wait on the device.
+        device: A device, or a sharding of (batch, amplitudes). Each process then reads and uploads
+            only its own rows.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        encoding: EncodingLike = "amplitude",
+        *,
+        batch_size: int,
+        num_qubits: int | None = None,
+        labels: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        shuffle_buffer: int | None = None,
+        prefetch: int = 2,
+        dtype: DTypeLike | None = None,
+        columns: Columns = None,
+        nulls: Literal["reject", "fill_zero"] = "reject",
+        invalid: Literal["raise", "nan", "zero"] = "raise",
+        device: jax.Device | Sharding | None = None,
+    ) -> None:
+        batch_size = _checks.whole_number("batch_size", batch_size, 1)
+        seed = _checks.whole_number("seed", seed)
+        self._prefetch = _checks.whole_number("prefetch", prefetch, 0)
+        if shuffle_buffer is not None:
+            shuffle_buffer = _checks.whole_number("shuffle_buffer", shuffle_buffer, 1)
+        is_column = isinstance(labels, str | int | np.integer)
+        self._source, self._job = _encode_source.open_job(
+            source,
+            encoding,
+            num_qubits=num_qubits,
+            columns=columns,
+            nulls=nulls,
+            labels=labels if is_column else None,
+            dtype=dtype,
+            invalid=invalid,
+            device=device,
+        )
+        rows = self._source.num_rows
+        self._labels = None if is_column or labels is None else np.asarray(labels)
+        if self._labels is not None and self._labels.shape[:1] != (rows,):
+            raise ValueError(
+                f"`labels` must have an entry for each of the {rows} rows, got the shape "
+                f"{self._labels.shape}."
+            )
+        self._shuffle = None
+        if shuffle:
+            buffer = shuffle_buffer or order.default_buffer(self._source.width)
+            self._shuffle = order.Shuffle(self._source, seed, buffer, batch_size)
+
+        self._drop_last = bool(drop_last)
+        rows -= rows % batch_size if drop_last else 0
+        if isinstance(device, Sharding) and not _encode_source.divides(batch_size, device):
+            raise ValueError(f"`batch_size` must divide evenly over {device}, got {batch_size}.")
+        # By the size of a batch.
+        self._devices = dict.fromkeys({min(batch_size, rows), rows % batch_size} - {0}, device)
+        for size in self._devices:
+            if isinstance(device, Sharding) and not _encode_source.divides(size, device):
+                self._devices[size] = _encode_source.with_whole_rows(device, size)
+            self._job.require_memory(size, self._devices[size])
+        own_rows = {size: _own_rows(size, where) for size, where in self._devices.items()}
+        self._batching = Batching(rows, batch_size, own_rows)
+        self._place = _Place()
+        # JAX keeps these settings for each thread, and batches are encoded on another.
+        self._x64 = jax.config.read("jax_enable_x64")
+        self._default_device = default_device()
+        # Devices that share states work together, and would deadlock with the caller's own
+        # collectives unless one thread starts both.
+        self._encodes_ahead = not _encode_source.splits_states(device)
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        return len(self._batching)
+
+    def __iter__(self) -> Generator[Any]:
+        """The next epoch, or the rest of the one that `set_state` restored."""
+        place = _Place(self._place.epoch + 1) if self._place.is_taken else self._place
+        self._place, place.is_taken = place, True
+        if place.batch < len(self):
+            with contextlib.closing(self._encoded(place.epoch, place.batch)) as batches:
+                for batch in batches:
+                    place.batch += 1
+                    yield batch
+                    del batch
+        if self._place is place:
+            self._place = _Place(place.epoch + 1)
+
+    def get_state(self) -> dict[str, Any]:
+        """The place after the last batch that was handed out, as a small dict fit for JSON."""
+        return state.saved(self._place.epoch, self._place.batch, self._identity)
+
+    def set_state(self, saved: Mapping[str, Any], /) -> None:
+        """Makes the next iteration go on from a place that `get_state` returned.
+
+        Raises:
+            ValueError: If it was saved with other data, or with settings that give other batches.
+        """
+        self._place = _Place(*state.restored(saved, self._identity, self._batching))
+
+    @functools.cached_property
+    def _identity(self) -> dict:
+        batch_size = self._batching.batch_size
+        return state.identity(self._source, self._shuffle, batch_size, self._drop_last)
+
+    def _encoded(self, epoch: int, first_batch: int) -> Generator[Any]:
+        def encode_all(batches: Generator[list[Block]]) -> Generator[Any]:
+            with contextlib.closing(batches):
+                for index, blocks in enumerate(batches, first_batch):
+                    yield self._encode(blocks, self._batching.size(index))
+
+        batches = host_batches(self._source, self._batching, self._shuffle, epoch, first_batch)
+        if self._prefetch and self._encodes_ahead:
+            return threads.run_ahead(encode_all(batches), self._prefetch)
+        return encode_all(batches)
+
+    def _encode(self, blocks: list[Block], size: int) -> Any:
+        device, job = self._devices[size], self._job
+
+        def read(rows: range) -> Iterator[np.ndarray]:
+            own = self._batching.own_rows[size]
+            start = sum(len(before) for before in own if before.start < rows.start)
+            return (block.features for block in cut(blocks, start, len(rows)))
+
+        def row_of(place: int) -> int:
+            places = (p for own in self._batching.own_rows[size] for p in own)
+            rows = (row for block in blocks for row in block.rows)
+            return next(int(row) for p, row in zip(places, rows, strict=True) if p == place)
+
+        with (
+            jax.enable_x64(self._x64),
+            jax.default_device(self._default_device),
+            _encode_source.naming_rows(self._source, row_of),
+        ):
+            if isinstance(device, Sharding):
+                if isinstance(job.function, Plan) and not self._encodes_ahead:
+                    # The last batch can have a sharding of its own.
+                    plan = job.function._replace(out_sharding=device)
+                    job = dataclasses.replace(job, function=plan)
+                states = _encode_source.encode_shards(read, size, job, device)
+            else:
+                states = _host.encode_blocks(read(range(size)), size, job, device)
+        if self._labels is not None:
+            return states, self._labels[np.concatenate([block.rows for block in blocks])]
+        labels = [block.labels for block in blocks if block.labels is not None]
+        return (states, np.concatenate(labels)) if labels else states
+
+
+def _own_rows(size: int, device: Any) -> list[range]:
+    if not isinstance(device, Sharding):
+        return [range(size)]
+    return sorted({*_encode_source.local_rows(size, device).values()}, key=lambda rows: rows.start)

@@ -1,0 +1,116 @@
+"""Arrays as rows: the first axis counts the rows, and the others are flattened."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._readers.reader import (
+    BLOCK_BYTES,
+    Block,
+    Reader,
+    Refusal,
+    Selection,
+    check_size,
+    checked_position,
+    listing,
+)
+
+
+class ArrayReader(Reader):
+    """An array of which `fetch(index)` returns `array[index]`, for a slice of the first axis."""
+
+    seekable = True
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        fetch: Callable[[slice], np.ndarray],
+        selection: Selection,
+        labels: np.ndarray | None = None,
+    ) -> None:
+        if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") or dtype.char in "gGm":
+            raise Refusal(
+                f"features must be numbers of at most 64 bits, got {dtype}. Save a plain "
+                "numeric array: objects are never unpickled."
+            )
+        self._is_one_row = not shape or (len(shape) == 1 and not selection.vector_is_column)
+        rows, *row_shape = (1, *shape) if self._is_one_row else shape
+        self._stored_width = math.prod(row_shape)
+        if min(shape, default=0) < 0:
+            raise Refusal(f"sizes cannot be negative, got the shape {shape}.")
+        check_size(rows, self._stored_width)
+        if labels is not None and labels.shape[:1] != (rows,):
+            raise Refusal(f"there are {rows} rows, but the labels have the shape {labels.shape}.")
+        self._fetch, self._labels = fetch, labels
+        self._features, self._label = _positions(selection, self._stored_width)
+        self.part_rows = [rows]
+        self.width = self._stored_width if self._features is None else len(self._features)
+        self.dtype = dtype.newbyteorder("=")
+        if labels is not None or self._label is not None:
+            self.label_dtype = self.dtype if labels is None else labels.dtype
+
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        step = max(1, BLOCK_BYTES // (self._stored_width * self.dtype.itemsize))
+        for first in range(start, stop, step):
+            rows = range(first, min(first + step, stop))
+            index = slice(rows.start, rows.stop)
+            values = self._fetch(slice(None) if self._is_one_row else index)
+            values = values.reshape(len(rows), self._stored_width).astype(self.dtype, copy=False)
+            labels = None if self._labels is None else self._labels[index]
+            if self._label is not None:
+                labels = values[:, self._label]
+            if self._features is not None:
+                values = values.take(self._features, axis=1)
+            yield Block(rows, values, labels)
+
+
+def from_array(array: np.ndarray, selection: Selection, labels: np.ndarray | None = None) -> Reader:
+    array = np.atleast_1d(array)
+    return ArrayReader(array.shape, array.dtype, array.__getitem__, selection, labels)
+
+
+def from_named_arrays(
+    loaders: Mapping[str, Callable[[], np.ndarray]], selection: Selection
+) -> Reader:
+    """Arrays stored together, as in an .npz file, are chosen like the columns of a table."""
+    names = list(loaders)
+    chosen, label = selection.positions(names)
+    if chosen is None:
+        chosen = [position for position in range(len(names)) if position != label]
+        if not chosen:
+            raise Refusal("it holds no array of features.")
+        if len(chosen) > 1:
+            raise Refusal(f"it holds the arrays {listing(names)}. Choose one with `columns`.")
+    arrays = [loaders[names[position]]() for position in chosen]
+    labels = None if label is None else np.atleast_1d(loaders[names[label]]())
+    if len(arrays) > 1 and any(
+        array.ndim != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "biufc"
+        for array in arrays
+    ):
+        shapes = listing([names[i] for i in chosen], [f"{a.dtype}{list(a.shape)}" for a in arrays])
+        raise Refusal(f"choose one array, or numeric 1-D arrays of equal length; got {shapes}.")
+    is_column = selection.vector_is_column or (labels is not None and len(labels) > 1)
+    whole = Selection(vector_is_column=is_column)
+    return from_array(arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1), whole, labels)
+
+
+def _positions(selection: Selection, width: int) -> tuple[np.ndarray | None, int | None]:
+    def find(key: str | int) -> int:
+        if isinstance(key, str):
+            raise Refusal(f"an array's columns have no names, got {key!r}. Choose by position.")
+        return checked_position(key, width)
+
+    label = None if selection.labels is None else find(selection.labels)
+    if selection.columns is not None:
+        features = np.array([find(key) for key in selection.columns])
+        if label in features:
+            raise Refusal(f"column {label} holds the labels. Take it out of `columns`.")
+        return features, label
+    if label is None:
+        return None, None
+    if width == 1:
+        raise Refusal("its only column holds the labels, which leaves no features.")
+    return np.delete(np.arange(width), label), label

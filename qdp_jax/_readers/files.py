@@ -1,0 +1,131 @@
+"""Turns paths, folders, globs and URLs into files, on pyarrow's file systems."""
+
+import dataclasses
+import fnmatch
+import os
+import re
+import urllib.parse
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+import pyarrow.fs
+
+from qdp_jax._readers.reader import Refusal
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    name: str  # For messages: a URL's credentials and options are left out.
+    path: str
+    size: int
+    system: pa.fs.FileSystem
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.system, pa.fs.LocalFileSystem)
+
+    def open(self, mapped: bool = False) -> pa.NativeFile:
+        """Opens the file for random access. A mapping lasts as long as the buffers read from it."""
+        if mapped and self.is_local:
+            handle = pa.memory_map(self.path)
+        else:
+            handle = self.system.open_input_file(self.path)
+        if handle.size() != self.size:
+            handle.close()
+            raise Refusal("it has changed since it was opened. Open it again.")
+        return handle
+
+
+def find(location: str | os.PathLike, is_data: Callable[[str], bool]) -> list[File]:
+    """The file at `location`, or the data files under a folder or glob, in natural order."""
+    location = os.fsdecode(location)
+    system, path, prefix = _resolve(location)
+    shown = prefix + path.removeprefix("./")
+    found = [system.get_file_info(path)]
+    if found[0].type == pa.fs.FileType.NotFound:
+        if not _WILDCARD.search(path):
+            raise FileNotFoundError(f"{shown}: there is no such file or folder.")
+        found = list(_glob(system, path))
+    infos: dict[str, pa.fs.FileInfo] = {}
+    for info in found:
+        if info.type == pa.fs.FileType.Directory:
+            inside = _walk(system, info.path)
+            infos |= {entry.path: entry for entry in inside if is_data(entry.base_name)}
+        elif info.is_file:
+            infos[info.path] = info
+    if not infos:
+        raise FileNotFoundError(f"{shown}: found no regular file of a known format there.")
+    files = []
+    for path in sorted(infos, key=_natural):
+        name = prefix + path.removeprefix("./")
+        files.append(
+            File(name, path if prefix else os.path.abspath(path), infos[path].size, system)
+        )
+    return files
+
+
+def _resolve(location: str) -> tuple[pa.fs.FileSystem, str, str]:
+    if not location:
+        raise FileNotFoundError("The path is empty.")
+    if "://" not in location:
+        path = os.path.expanduser(location)
+        # pyarrow would take a relative path with a colon in it for a URL.
+        return pa.fs.LocalFileSystem(), path if os.path.isabs(path) else f"./{path}", ""
+    scheme, _, rest = location.partition("://")
+    scheme = scheme.lower()
+    if scheme not in ("s3", "gs", "file"):
+        raise ValueError(
+            f"A URL must start with s3://, gs:// or file://, got {scheme}://. Download the file."
+        )
+    address, mark, options = rest.partition("?")
+    host, slash, key = address.partition("/")
+    key = urllib.parse.quote(key, safe="/%")
+    try:
+        system, path = pa.fs.FileSystem.from_uri(f"{scheme}://{host}{slash}{key}{mark}{options}")
+    except pa.ArrowInvalid:
+        # pyarrow's message repeats the URL, with any secret in it.
+        raise ValueError(
+            f"Cannot make sense of the {scheme}:// URL. Write {scheme}://bucket/key, and after "
+            "a ? only options that pyarrow.fs.FileSystem.from_uri knows."
+        ) from None
+    return system, path, "" if scheme == "file" else f"{scheme}://"
+
+
+def _children(system: pa.fs.FileSystem, folder: str) -> list[pa.fs.FileInfo]:
+    """Leaves out what tools hide beside data, such as `.DS_Store`, `_SUCCESS` and `_temporary`."""
+    entries = system.get_file_info(pa.fs.FileSelector(folder))
+    return [entry for entry in entries if not entry.base_name.startswith((".", "_"))]
+
+
+def _walk(system: pa.fs.FileSystem, folder: str) -> Iterator[pa.fs.FileInfo]:
+    for entry in _children(system, folder):
+        if entry.type == pa.fs.FileType.Directory:
+            yield from _walk(system, entry.path)
+        elif entry.is_file:
+            yield entry
+
+
+def _glob(system: pa.fs.FileSystem, pattern: str) -> Iterator[pa.fs.FileInfo]:
+    def match(info: pa.fs.FileInfo, steps: list[str]) -> Iterator[pa.fs.FileInfo]:
+        if not steps:
+            yield info
+        elif info.type == pa.fs.FileType.Directory:
+            if steps[0] == "**":
+                yield from match(info, steps[1:])
+            for entry in _children(system, info.path):
+                if steps[0] == "**":
+                    yield from match(entry, steps)
+                elif entry.base_name == steps[0] or fnmatch.fnmatchcase(entry.base_name, steps[0]):
+                    yield from match(entry, steps[1:])
+
+    steps = pattern.rstrip("/").split("/")
+    fixed = next(i for i, step in enumerate(steps) if _WILDCARD.search(step))
+    return match(system.get_file_info("/".join(steps[:fixed]) or "/"), steps[fixed:])
+
+
+def _natural(path: str) -> tuple[list[str | int], str]:
+    """Sorts part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", path)
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path

@@ -1,0 +1,202 @@
+"""CSV and TSV.
+
+Opening makes one pass over the file, so that the number of rows, the decimal mark and the type
+of the labels rest on all of it. Chunks of an uncompressed file then decode in parallel.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from qdp_jax._readers import tables, threads
+from qdp_jax._readers.files import File
+from qdp_jax._readers.reader import Block, Reader, Refusal, Selection, quoted
+from qdp_jax._readers.text import cells, layout, numbers
+
+SUFFIXES = tuple(kind + end for kind in (".csv", ".tsv") for end in ("", *cells.COMPRESSIONS))
+
+_INDEX_NAMES = ("", "Unnamed: 0")  # What pandas and R call a saved index.
+
+
+class _Survey(NamedTuple):
+    """What the first pass learns of a chunk."""
+
+    position: int
+    rows: int
+    filled_rows: int  # Without the empty ones at its end.
+    marks: dict[str, str | None]
+    label_kinds: set[str]
+
+
+class _Csv(Reader):
+    seekable = False
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, file: File, selection: Selection) -> None:
+        self._file, self._fill = file, selection.fill_nulls
+        self._encoding = cells.encoding_of(file)
+        self._is_compressed = cells.compression(file) is not None
+        wanted = [k for k in (*(selection.columns or ()), selection.labels) if isinstance(k, str)]
+        with cells.open_text(file, self._encoding) as text:
+            self._layout = layout.find(_first_lines(text), wanted, ".tsv" in file.path[-9:].lower())
+        names = self._layout.names
+        self._features, self._label = _choose(self._layout, selection)
+        self.width, self.names = len(self._features), tuple(names[i] for i in self._features)
+        self._splitter = cells.Splitter(self._layout.delimiter, len(names))
+        # Each column of each chunk has a fixed cost. Chunks are also what a loader shuffles, so
+        # saved states depend on this size.
+        self._chunk_size = min(max(2**20, 2**10 * len(names)), 2**26)
+
+        surveys = self._survey()
+        while surveys and not surveys[-1].filled_rows:
+            surveys.pop()
+        rows = [survey.rows for survey in surveys[:-1]] + [s.filled_rows for s in surveys[-1:]]
+        self._positions = [survey.position for survey in surveys]
+        self._starts = np.cumsum([0, *rows])
+        self.part_rows = [sum(rows)] if self._is_compressed else rows
+        self._mark = numbers.choose_decimal_mark((s.marks for s in surveys), self._layout.delimiter)
+        if self._label is not None:
+            kinds = set().union(*(survey.label_kinds for survey in surveys))
+            is_numeric = kinds <= {"integer", "float", self._mark}
+            number_type = np.int64 if kinds == {"integer"} else np.float64
+            self.label_dtype = np.dtype(number_type if kinds and is_numeric else object)
+
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
+        with cells.open_text(self._file, self._encoding) as text:
+            if self._is_compressed:
+                self._skip_to_rows(text)
+                for _ in range(first):
+                    cells.read_chunk(text, self._chunk_size)
+            else:
+                text.seek(self._positions[first])
+            for begin, end in itertools.pairwise(map(int, self._starts[first : last + 2])):
+                try:
+                    columns = self._splitter.split(cells.read_chunk(text, self._chunk_size))
+                except cells.BadRow:
+                    columns = []
+                if end > begin and (not columns or len(columns[0]) < end - begin):
+                    raise Refusal("it has changed since it was opened. Open it again.")
+                if rows := range(max(start, begin), min(stop, end)):
+                    if len(rows) < len(columns[0]):
+                        columns = [
+                            column.slice(rows.start - begin, len(rows)) for column in columns
+                        ]
+                    yield Block(rows, self._matrix(columns, rows), self._labels(columns, rows))
+
+    def _skip_to_rows(self, text: TextIO) -> None:
+        for _ in range(self._layout.lines_above):
+            cells.read_line(text)
+
+    def _survey(self) -> list[_Survey]:
+        def tasks(text: TextIO) -> Iterator[tuple[Iterator[_Survey], int]]:
+            line = self._layout.lines_above + 1
+            while True:
+                position = 0 if self._is_compressed else text.tell()
+                if not (chunk := cells.read_chunk(text, self._chunk_size)):
+                    return
+                yield self._survey_chunk(chunk, position, line), len(chunk)
+                line += chunk.count("\n")
+
+        surveys: list[_Survey] = []
+        with cells.open_text(self._file, self._encoding) as text:
+            self._skip_to_rows(text)
+            try:
+                surveys.extend(threads.chain_ahead(tasks(text)))
+            except cells.BadRow as bad:
+                row = bad.row + sum(survey.rows for survey in surveys)
+                raise Refusal(f"row {row} (line {bad.line}) {bad.reason} Correct it.") from None
+        return surveys
+
+    def _survey_chunk(self, chunk: str, position: int, line: int) -> Iterator[_Survey]:
+        try:
+            columns = self._splitter.split(chunk)
+        except cells.BadRow as bad:
+            bad.line += line
+            raise
+        if not columns:
+            yield _Survey(position, 0, 0, {}, set())
+            return
+        rows, filled_rows = len(columns[0]), 0
+        for column in columns:
+            filled = pc.indices_nonzero(pc.binary_length(numbers.trim(column[filled_rows:])))
+            filled_rows += filled[-1].as_py() + 1 if len(filled) else 0
+            if filled_rows == rows:
+                break
+        marks = numbers.decimal_marks(pa.concat_arrays([columns[i] for i in self._features]))
+        kinds = set() if self._label is None else numbers.label_kinds(columns[self._label])
+        yield _Survey(position, rows, filled_rows, marks, kinds)
+
+    def _matrix(self, columns: list[pa.Array], rows: range) -> np.ndarray:
+        # One conversion for all columns, since each call into Arrow has a fixed cost.
+        joined = pa.concat_arrays([columns[position] for position in self._features])
+
+        def first(mask: np.ndarray) -> tuple[int, int]:
+            return divmod(int(np.argmax(mask.reshape(self.width, len(rows)).T)), self.width)
+
+        try:
+            values, nulls = numbers.to_floats(joined, self._mark)
+        except numbers.BadCells as bad:
+            row, column = first(bad.mask)
+            cell = columns[self._features[column]][row].as_py().strip()
+            mark = "comma" if self._mark == "," else "point"
+            reason = (
+                f"holds {quoted(cell)}, which is not a number with a decimal {mark} and no "
+                "separator of thousands. Correct it, or leave the column out with `columns`."
+            )
+            raise self._refusal(rows[row], self._features[column], reason) from None
+        if nulls is not None and nulls.any() and not self._fill:
+            row, column = first(nulls)
+            raise self._refusal(rows[row], self._features[column], f"is null. {tables.NULL_ADVICE}")
+        return np.ascontiguousarray(values.reshape(self.width, len(rows)).T)
+
+    def _labels(self, columns: list[pa.Array], rows: range) -> np.ndarray | None:
+        if self._label is None:
+            return None
+        is_text = self.label_dtype == np.object_
+        if not is_text:
+            column = numbers.trim(columns[self._label])
+            bad, reason = numbers.is_null(column), tables.NULL_LABEL
+        else:
+            column = pc.utf8_trim_whitespace(columns[self._label])
+            bad, reason = np.asarray(pc.equal(column, "")), tables.NULL_LABEL
+            if not bad.any():
+                bad = np.asarray(pc.match_substring(column, "\N{REPLACEMENT CHARACTER}"))
+                reason = f"is not {self._encoding} text. Save the file as UTF-8."
+        if bad.any():
+            raise self._refusal(rows[int(np.argmax(bad))], self._label, reason)
+        if self.label_dtype == np.float64:
+            return numbers.to_floats(column, self._mark)[0]
+        return np.asarray(column if is_text else column.cast(pa.int64()))
+
+    def _refusal(self, row: int, position: int, reason: str) -> Refusal:
+        return tables.cell_refusal(row, self._layout.names[position], reason)
+
+
+def open_file(file: File, selection: Selection) -> Reader:
+    return _Csv(file, selection)
+
+
+def _first_lines(text: TextIO) -> list[str]:
+    """Enough lines to get past a title, but only a few of a very wide table."""
+    lines, size = [], 0
+    while line := cells.read_line(text):
+        lines.append(line.removesuffix("\x1a"))
+        size += len(line)
+        if size > (2**16 if len(lines) >= 32 else 2**20) and len(lines) >= 8:
+            break
+    return lines
+
+
+def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int | None]:
+    # A column that the caller chose is tried as numbers, so that an error can name its row.
+    types = [
+        pa.float64() if is_numeric or selection.columns else pa.string()
+        for is_numeric in found.is_numeric
+    ]
+    index = [0] if found.names[0] in _INDEX_NAMES else []
+    return tables.choose(found.names, types, selection, index)

@@ -1,0 +1,61 @@
+"""PyTorch's .pt: a tensor, or a dict, list or tuple of tensors. Only tensors are unpickled."""
+
+import functools
+import io
+import pickle
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from qdp_jax._readers.arrays import from_array, from_named_arrays
+from qdp_jax._readers.files import File
+from qdp_jax._readers.reader import Reader, Refusal, Selection, check_fits_memory
+
+SUFFIXES = (".pt", ".pth")
+
+
+def open_file(file: File, selection: Selection) -> Reader:
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError(f"Reading {file.name} needs PyTorch: install qdp-jax[torch].") from error
+
+    is_mapped = file.is_local and zipfile.is_zipfile(file.path)
+    source: Any = file.path
+    if not is_mapped:
+        check_fits_memory(file.size, "loading it")
+        with file.open() as handle:
+            source = io.BytesIO(handle.read())
+    try:
+        saved = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
+    except pickle.UnpicklingError as error:
+        raise Refusal(
+            "it is corrupt, or holds objects other than tensors, which are never unpickled. "
+            "Save a tensor, or a dict of tensors."
+        ) from error
+    except Exception as error:  # Bad bytes come out of torch.load as almost any exception.
+        raise ValueError(error) from error
+    if isinstance(saved, list | tuple):
+        saved = dict(enumerate(saved))
+    if isinstance(saved, dict):
+        loaders = {str(key): functools.partial(_array, value) for key, value in saved.items()}
+        return from_named_arrays(loaders, selection)
+    return from_array(_array(saved), selection)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    import jax.numpy as jnp
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        raise Refusal(f"expected a tensor, got {type(tensor).__name__}.")
+    try:
+        if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
+            return tensor.detach().view(torch.int16).numpy().view(jnp.bfloat16)
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError):
+        raise Refusal(
+            f"expected a dense tensor of a plain type, got {tensor.layout} and {tensor.dtype}. "
+            "Save `tensor.to_dense().float()`."
+        ) from None

@@ -1,0 +1,158 @@
+"""What every format provides, what the caller asks of it, and the limits on what it may declare."""
+
+import abc
+import contextlib
+import dataclasses
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+Columns: TypeAlias = str | int | Iterable[str | int] | None
+
+MAX_WIDTH = 2**30  # The largest state that one device holds.
+MAX_VALUES = 2**46
+BLOCK_BYTES = 32 * 2**20
+
+
+class Refusal(Exception):
+    """Input that breaks a rule. `blame` makes it a `ValueError` that names the file."""
+
+
+class Block(NamedTuple):
+    """Rows, with their numbers and their labels. The arrays may be read-only or strided."""
+
+    rows: range | np.ndarray
+    features: np.ndarray
+    labels: np.ndarray | None = None
+
+    def take(self, index: Any) -> "Block":
+        labels = None if self.labels is None else self.labels[index]
+        return Block(self.rows[index], self.features[index], labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The columns to read, each by name or by position, and what to do with nulls."""
+
+    columns: tuple[str | int, ...] | None = None
+    labels: str | int | None = None
+    fill_nulls: bool = False
+    vector_is_column: bool = False  # A 1-D array is otherwise one row.
+
+    @classmethod
+    def checked(
+        cls, columns: Columns, nulls: str, labels: Any = None, vector_is_column: bool = False
+    ) -> Self:
+        if nulls not in ("reject", "fill_zero"):
+            raise ValueError(f"`nulls` must be 'reject' or 'fill_zero', got {nulls!r}.")
+        keys = None
+        if columns is not None:
+            many = isinstance(columns, Iterable) and not isinstance(columns, str | bytes)
+            keys = tuple(map(_key, columns if many else [columns]))  # type: ignore[arg-type]
+            if not keys:
+                raise ValueError("`columns` is empty. Name at least one, or pass None for all.")
+        label = None if labels is None else _key(labels)
+        return cls(keys, label, nulls == "fill_zero", vector_is_column)
+
+    def positions(self, names: Sequence[str]) -> tuple[list[int] | None, int | None]:
+        """The positions of the features (None if left open) and of the labels among `names`."""
+        by_name: dict[str, list[int]] = {}
+        for position, name in enumerate(names):
+            by_name.setdefault(name, []).append(position)
+
+        def find(key: str | int) -> int:
+            if isinstance(key, int):
+                return checked_position(key, len(names))
+            if key not in by_name:
+                raise Refusal(f"there is no column {key!r}. Choose among {listing(names)}.")
+            if len(by_name[key]) > 1:
+                raise Refusal(f"several columns are called {key!r}. Choose by position.")
+            return by_name[key][0]
+
+        label = None if self.labels is None else find(self.labels)
+        features = None if self.columns is None else [find(key) for key in self.columns]
+        if label is not None and label in (features or ()):
+            raise Refusal(f"column {names[label]!r} holds the labels. Take it out of `columns`.")
+        return features, label
+
+
+class Reader(abc.ABC):
+    """One opened file or table. `blocks` may be called from several threads at once.
+
+    Rows lie in parts that can be decoded independently, such as Parquet's row groups.
+    """
+
+    part_rows: Sequence[int]
+    seekable: bool  # Whether reading can start inside a part without decoding the rows before.
+    width: int
+    dtype: np.dtype
+    label_dtype: np.dtype | None = None
+    names: tuple[str, ...] | None = None  # Of the feature columns.
+
+    @abc.abstractmethod
+    def blocks(self, start: int, stop: int) -> Iterator[Block]:
+        """Yields the rows from `start` to `stop`, which lie in one part, in order."""
+
+
+def _key(column: Any) -> str | int:
+    if isinstance(column, str):
+        return str(column)
+    if isinstance(column, bool) or not hasattr(column, "__index__"):
+        raise TypeError(f"A column is chosen by its name or its position, got {column!r}.")
+    return operator.index(column)
+
+
+def checked_position(position: int, count: int) -> int:
+    if not -count <= position < count:
+        raise Refusal(f"there is no column {position}: positions run from 0 to {count - 1}.")
+    return position % count
+
+
+def listing(names: Sequence[str], kinds: Sequence[Any] | None = None) -> str:
+    """The first few names, quoted so that text from a file cannot pass for part of a message."""
+    shown = [quoted(name) for name in names[:12]]
+    if kinds is not None:
+        shown = [f"{name} ({kind})" for name, kind in zip(shown, kinds, strict=False)]
+    return ", ".join(shown) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
+def check_size(rows: int, width: int) -> None:
+    if not 1 <= width <= MAX_WIDTH:
+        raise Refusal(f"a row must hold from 1 to 2**30 values, got {width}.")
+    if not 0 <= rows * width <= MAX_VALUES:
+        raise Refusal(f"at most 2**46 values can be read, but it declares {rows} rows of {width}.")
+
+
+def check_fits_memory(nbytes: int, what: str) -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > memory:
+        raise MemoryError(
+            f"{what} needs {nbytes:,} bytes at once, and this machine has {memory:,}. "
+            "`Loader` streams Parquet, Arrow, .npy and CSV files of any size."
+        )
+
+
+@contextlib.contextmanager
+def blame(name: str, *failures: type[Exception]) -> Iterator[None]:
+    """Names the file in a refusal, and in the `failures` by which a library reports bad bytes."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise ValueError(f"{name}: {refusal}") from None
+    except MemoryError as error:
+        raise MemoryError(f"{name}: {error}") from None
+    except failures as error:
+        if getattr(error, "errno", None):  # The system's own complaint, such as a permission.
+            raise
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise ValueError(
+            f"{name}: cannot be read ({cause!r}). "
+            "Check that it is complete, and of the format that its suffix says."
+        ) from error

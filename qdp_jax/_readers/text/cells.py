@@ -1,0 +1,117 @@
+"""Cuts text into chunks of whole rows, and chunks into columns of strings."""
+
+import contextlib
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+import pyarrow as pa
+import pyarrow.csv
+
+from qdp_jax._readers.files import File
+from qdp_jax._readers.reader import Refusal
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+MAX_LINE = 2**28
+_MAX_QUOTED = 2**17  # The longest cell that Python's csv module takes.
+
+
+class BadRow(Exception):
+    """A row of a chunk that cannot be split. The row and the line are counted from 0."""
+
+    def __init__(self, row: int, line: int, reason: str) -> None:
+        self.row, self.line, self.reason = row, line, reason
+
+
+def compression(file: File) -> str | None:
+    return COMPRESSIONS.get("." + file.path.lower().rpartition(".")[2])
+
+
+@contextlib.contextmanager
+def open_text(file: File, encoding: str) -> Iterator[TextIO]:
+    # A byte that is not of the encoding does no harm in a title. In a cell it is refused later.
+    with _open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, errors="replace") as text:
+        text._CHUNK_SIZE = 2**16 if file.is_local else 2**20  # type: ignore[attr-defined]
+        yield text
+
+
+def encoding_of(file: File) -> str:
+    with _open_bytes(file) as stream:
+        return json.detect_encoding(stream.read(4))
+
+
+def _open_bytes(file: File) -> pa.NativeFile:
+    codec = compression(file)
+    return pa.CompressedInputStream(file.open(), codec) if codec else file.open()
+
+
+def read_line(text: TextIO) -> str:
+    line = text.readline(MAX_LINE)
+    if len(line) == MAX_LINE:
+        raise Refusal("a line must be shorter than 2**28 characters.")
+    return line
+
+
+def read_chunk(text: TextIO, size: int) -> str:
+    """About `size` characters, ending with a line and outside quotes."""
+    pieces = [text.read(size) + read_line(text)]
+    is_quoted, extra = pieces[0].count('"') % 2, 0
+    while is_quoted and extra < _MAX_QUOTED and (line := read_line(text)):
+        pieces.append(line)
+        is_quoted, extra = (is_quoted + line.count('"')) % 2, extra + len(line)
+    return "".join(pieces)
+
+
+class Splitter:
+    def __init__(self, delimiter: str, width: int) -> None:
+        self._delimiter, self._width = delimiter, width
+        self._names = list(map(str, range(width)))
+        # With one column, an empty line is how a missing value is written.
+        self._parse = pa.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1
+        )
+        self._convert = pa.csv.ConvertOptions(
+            check_utf8=False, column_types=dict.fromkeys(self._names, pa.string())
+        )
+
+    def split(self, chunk: str) -> list[pa.Array]:
+        chunk = chunk.removesuffix("\x1a")  # The end-of-file mark of DOS.
+        data = chunk.encode()
+        options = pa.csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=self._names
+        )
+        try:
+            table = pa.csv.read_csv(pa.BufferReader(data), options, self._parse, self._convert)
+        except pa.ArrowInvalid:
+            return self._split_untidy(chunk)
+        # pyarrow lets a quote that is never closed swallow the rows after it.
+        if '"' in chunk and (
+            chunk.count('"') % 2 or table.num_rows != chunk.rstrip("\n").count("\n") + 1
+        ):
+            return self._split_untidy(chunk)
+        return table.combine_chunks().to_batches()[0].columns if table.num_rows else []
+
+    def _split_untidy(self, chunk: str) -> list[pa.Array]:
+        """Allows lines of spaces and delimiters at the ends of rows, and finds a ragged row."""
+        chunk = re.sub(f'" +(?=[{self._delimiter}\n])', '"', chunk)
+        reader = csv.reader(
+            io.StringIO(chunk), delimiter=self._delimiter, skipinitialspace=True, strict=True
+        )
+        rows: list[list[str]] = []
+        line, width = 0, self._width
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    if len(cells) < width or any(map(str.strip, cells[width:])):
+                        reason = f"is ragged: it has {len(cells)} cells, not {width}."
+                        raise BadRow(len(rows), line, reason)
+                    rows.append(cells[:width])
+                elif len(cells) > 1 or width == 1:
+                    rows.append([""] * width)
+                line = reader.line_num
+        except csv.Error as error:
+            raise BadRow(len(rows), line, f"has a quote out of place ({error}).") from None
+        return [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
