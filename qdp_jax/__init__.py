@@ -14,6 +14,7 @@ from qdp_jax._encoders import (
 from qdp_jax._job import estimate_memory
 from qdp_jax._loader import Loader
 from qdp_jax._readers import read
+from qdp_jax._tensors import to_torch
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import upload_stats
@@ -32,6 +33,7 @@ __all__ = [
     "phase",
     "product_state",
     "read",
+    "to_torch",
     "upload",
     "upload_stats",
 ]

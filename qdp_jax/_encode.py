@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _encode_source, _host
+from qdp_jax import _encode_source, _host, _resident, _tensors
 from qdp_jax._job import EncodingLike, InvalidRowError, prepare, resolve
 from qdp_jax._plan import Plan, host_array
 from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
@@ -28,7 +28,8 @@ def encode(
     """Checks data, moves it to a device and encodes it. Returns once `data` may be overwritten.
 
     Args:
-        data: A list, or a NumPy or JAX array, shaped as the encoding's function takes it.
+        data: A list, a NumPy, JAX, PyTorch or CuPy array or another DLPack producer, shaped as
+            the encoding's function takes it.
             Or what `read` takes: a path, URL or list of them, or a pyarrow or pandas object.
         num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
         encoding: A name in any letter case, an encoder or preset (bare or in a partial), or any
@@ -62,9 +63,13 @@ def encode(
     if columns is not None:
         raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
     function = resolve(encoding, num_qubits)
+    is_borrowed, data = _tensors.is_tensor(data), _tensors.as_array(data)
     on_host = not isinstance(data, jax.Array)
-    rows = _as_rows(host_array(data) if on_host else data, function)
-    batch, width = rows.shape[:-1], rows.shape[-1]
+    with _tensors.admitting(None if on_host else data.dtype):
+        rows = as_rows(host_array(data) if on_host else data, function)
+        batch, width = rows.shape[:-1], rows.shape[-1]
+        count = math.prod(batch)
+        flat = rows if len(batch) == 1 else rows.reshape(count, width)
     job = prepare(
         function,
         width,
@@ -75,17 +80,11 @@ def encode(
         device=device,
         on_host=on_host,
     )
-    count = math.prod(batch)
-    flat = rows if len(batch) == 1 else rows.reshape(count, width)
     try:
         if on_host:
             states = _host.encode_blocks([flat], count, job, device)
         else:
-            job.require_memory(count, device or flat.sharding)
-            placed = flat if device is None else jax.device_put(flat, job.row_placement(device))
-            states, first = job.run(placed)
-            if first is not None and (number := int(first)) >= 0:
-                raise job.error(number, np.asarray(flat[number]))
+            states = _resident.encode_rows(flat, job, device, wait=is_borrowed)
     except InvalidRowError as error:
         if len(batch) > 1:
             index = tuple(map(int, np.unravel_index(error.row, batch)))
@@ -100,7 +99,7 @@ def _first_value(data: Any) -> Any:
     return data
 
 
-def _as_rows(array: Any, function: Any) -> Any:
+def as_rows(array: Any, function: Any) -> Any:
     if not isinstance(function, Plan):
         if array.ndim == 0:
             raise ValueError("The data needs an axis of features, got a scalar. Pass [x].")

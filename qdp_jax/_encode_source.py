@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from qdp_jax import _host, _placement
+from qdp_jax import _host, _placement, _tensors
 from qdp_jax._job import EncodingLike, InvalidRowError, Job, prepare, resolve
 from qdp_jax._narrowing import narrow
 from qdp_jax._plan import Plan, host_array
@@ -32,7 +32,8 @@ def open_job(
     function = resolve(encoding, num_qubits)
     takes_scalars = isinstance(function, Plan) and function.encoding.row_axes == 0
     selection = Selection.checked(columns, nulls, labels, vector_is_column=takes_scalars)
-    source = open_source(data if is_file_or_table(data) else host_array(data), selection)
+    data = data if is_file_or_table(data) else host_array(_tensors.as_array(data))
+    source = open_source(data, selection)
     try:
         return source, prepare(
             function, source.width, source.dtype, num_qubits=num_qubits, **keywords

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import config, dispatch
+from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
 
@@ -36,3 +37,9 @@ def unchecked_variance() -> Iterator[None]:
     """Traces without `shard_map`'s record of what varies over devices, which kernels lack."""
     with config._check_vma(False):
         yield
+
+
+def array_from_capsule(capsule: Any, device: Any, stream: int | None) -> jax.Array:
+    """`jax.dlpack.from_dlpack` without its narrowing of 64-bit types, at a tenth of the cost."""
+    with jax.enable_x64(True):
+        return _jax.dlpack_managed_tensor_to_buffer(capsule, device, stream)

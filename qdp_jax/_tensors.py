@@ -1,0 +1,253 @@
+"""Tensors in and out through DLPack. A package is recognised without being imported.
+
+Each framework orders the reuse of its memory on its own streams only, so both directions must keep
+a buffer alive until the other side's kernels are done with it.
+"""
+
+import collections
+import contextlib
+import functools
+import numbers
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax import _checks
+from qdp_jax._jax_internals import array_from_capsule
+
+if TYPE_CHECKING:
+    import torch
+
+# DLPack's device types. The second set is host memory: plain, or pinned by CUDA or ROCm.
+GPU_PLATFORMS = {2: "cuda", 10: "rocm"}
+_HOST_TYPES = {1, 3, 11}
+# XLA refuses an argument on a GPU whose address is not a multiple of this.
+_ALIGNMENT = 16
+_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+# States that PyTorch has dropped while its kernels were still queued, and how much may linger.
+_retiring: collections.deque[tuple[Any, jax.Array]] = collections.deque()
+_RETIRING_BYTES = 256 << 20
+
+
+@functools.cache
+def share_gpu_memory() -> None:
+    """Stops JAX from taking most of each GPU as it starts, unless the user has set a policy."""
+    if not any(os.environ.get(name) for name in _MEMORY_SETTINGS):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def admitting(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which JAX keeps these types, whether or not its 64-bit mode is on."""
+    wide = any(dtype is not None and _checks.is_wide(dtype) for dtype in dtypes)
+    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+
+def is_torch(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_tensor(data: Any) -> bool:
+    """Whether this is another framework's array."""
+    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | jax.Array)
+
+
+def as_array(data: Any) -> Any:
+    """A tensor as a NumPy array if it is on the host, or a JAX array if on a GPU.
+
+    The array has the tensor's type, 64-bit ones too, and shares its memory where it can. What NumPy
+    or JAX takes as it is comes back unchanged.
+    """
+    if not is_tensor(data):
+        known = isinstance(data, jax.Array | Sequence | numbers.Number)
+        if known or hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+            return data
+        raise TypeError(
+            f"Unsupported data type: {type(data).__module__}.{type(data).__qualname__}. Pass a "
+            "list, a NumPy, JAX, PyTorch or CuPy array, another DLPack producer, a pyarrow or "
+            "pandas object, or a path."
+        )
+    share_gpu_memory()
+    if is_torch(data):
+        return _from_torch(data, sys.modules["torch"])
+    if isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return _from_cupy(data)
+    return _from_producer(data)
+
+
+def _from_torch(tensor: Any, torch: Any) -> Any:
+    if tensor.is_meta or tensor.is_nested:
+        kind = "meta" if tensor.is_meta else "nested"
+        raise TypeError(f"Unsupported data type: a {kind} tensor. Pass an ordinary one.")
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = widened(tensor).resolve_conj().resolve_neg()
+    if tensor.is_cuda and (device := jax_device(tensor.device)):
+        if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        ready = _ready_stream(device, tensor.get_device())
+        ready.wait_stream(torch.cuda.current_stream(tensor.get_device()))
+        return array_from_capsule(torch.to_dlpack(tensor), device, ready.cuda_stream)
+    if not tensor.is_cpu:
+        _warn_of_detour(tensor.device)
+        tensor = tensor.cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def widened(tensor: "torch.Tensor") -> "torch.Tensor":
+    """The tensor in a type that both NumPy and the kernels read: no 8-bit floats or half pairs."""
+    dtype = tensor.dtype
+    if dtype.is_complex and dtype.itemsize == 4:
+        return tensor.cfloat()
+    return tensor.float() if dtype.is_floating_point and dtype.itemsize == 1 else tensor
+
+
+def _from_cupy(array: Any) -> Any:
+    kind, number = array.__dlpack_device__()
+    device = _gpu(GPU_PLATFORMS.get(kind), number)
+    with array.device:
+        if device is None:
+            _warn_of_detour(f"DLPack device {int(kind)}:{number}")
+            return array.get()
+        if not array.flags.c_contiguous or array.data.ptr % _ALIGNMENT:
+            array = array.copy("C")
+        return _imported(array, device)
+
+
+def _from_producer(producer: Any) -> Any:
+    kind, number = producer.__dlpack_device__()
+    if kind in _HOST_TYPES:
+        try:
+            return np.from_dlpack(producer)
+        except (BufferError, RuntimeError):
+            # NumPy has no bfloat16.
+            return np.asarray(jax.dlpack.from_dlpack(producer))
+    device = _gpu(GPU_PLATFORMS.get(kind), number)
+    if device is not None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its strides leave gaps.
+            array = _imported(producer, device)
+            row_major = array.format.layout.major_to_minor == tuple(range(array.ndim))
+            if row_major and array.unsafe_buffer_pointer() % _ALIGNMENT == 0:
+                return array
+    # DLPack has no way to ask for another layout, but NumPy reads any.
+    where = f"DLPack device {int(kind)}:{number}"
+    try:
+        array = np.from_dlpack(producer, device="cpu")
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"JAX cannot read this {type(producer).__name__} on {where} in place, nor will it copy "
+            f"itself to the host ({error}). Pass a contiguous copy on the host or on JAX's GPU."
+        ) from None
+    _warn_of_detour(where)
+    return array
+
+
+def _imported(producer: Any, device: Any) -> jax.Array:
+    stream = device.get_stream_for_external_ready_events()
+    return array_from_capsule(producer.__dlpack__(stream=stream), device, stream)
+
+
+def _warn_of_detour(where: Any) -> None:
+    warnings.warn(
+        f"JAX cannot read this tensor on {where} in place, so it is copied through the host. "
+        "Install JAX for that device (`qdp-jax doctor` says how), and pass a contiguous tensor.",
+        RuntimeWarning,
+        stacklevel=5,
+    )
+
+
+def devices(platform: str | None) -> list[Any]:
+    """This process's devices on a platform, or none if JAX does not have it."""
+    try:
+        return jax.local_devices(backend=platform) if platform else []
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def _gpu(platform: str | None, number: int) -> Any:
+    return next((gpu for gpu in devices(platform) if gpu.local_hardware_id == number), None)
+
+
+def jax_device(device: "torch.device") -> Any:
+    """JAX's name for one of PyTorch's devices, or None if it has none."""
+    torch = sys.modules["torch"]
+    if device.type != "cuda":
+        return next(iter(devices("cpu")), None) if device.type == "cpu" else None
+    number = torch.cuda.current_device() if device.index is None else device.index
+    return _gpu("rocm" if torch.version.hip else "cuda", number)
+
+
+@functools.cache
+def _ready_stream(device: Any, number: int) -> Any:
+    """The stream on which JAX waits for a buffer that it is lent."""
+    stream = device.get_stream_for_external_ready_events()
+    return sys.modules["torch"].cuda.ExternalStream(stream, number)
+
+
+def to_torch(states: jax.Array) -> "torch.Tensor":
+    """The same memory as a PyTorch tensor on the same device. It does not wait for a GPU.
+
+    PyTorch's current stream is ordered after the work that makes the states, and JAX reuses the
+    memory only once that stream is done with it. Writing to the tensor changes `states` too.
+    """
+    if isinstance(states, jax.core.Tracer) or not isinstance(states, jax.Array):
+        raise TypeError(
+            f"`states` must be a concrete jax.Array, got {type(states).__name__}. Call `to_torch` "
+            "outside jit and grad; for PyTorch's autograd use qdp_jax.torch.Encoder."
+        )
+    device, *others = states.devices()
+    if others and not states.is_fully_replicated:
+        raise ValueError(
+            f"A tensor lies on one device, got states on {1 + len(others)}. Convert the `.data` of "
+            "each of `states.addressable_shards`, or gather them with jax.device_put."
+        )
+    if others:
+        return to_torch(states.addressable_data(0))
+    try:
+        import torch
+    except ImportError:
+        raise ImportError("`to_torch` needs PyTorch: pip install 'qdp-jax[torch]'.") from None
+    if device.platform != "gpu":
+        return torch.from_dlpack(states.__dlpack__())
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"The states are on {device}, but this PyTorch has no GPU support. Install a build "
+            "that has, or encode with device=jax.devices('cpu')[0]."
+        )
+    stream = torch.cuda.current_stream(device.local_hardware_id)
+    # DLPack calls CUDA's default stream 1, and ROCm's 0.
+    handle = stream.cuda_stream or int(not torch.version.hip)
+    tensor = torch.from_dlpack(states.__dlpack__(stream=handle))
+    weakref.finalize(tensor.untyped_storage(), _retire, states, stream).atexit = False
+    return tensor
+
+
+def _retire(states: jax.Array, stream: Any) -> None:
+    """Holds states until the stream has passed this point. Any thread may call it at any time."""
+    if not stream.query():
+        _retiring.append((stream.record_event(), states))
+    with contextlib.suppress(IndexError):
+        while _retiring and (
+            _retiring[0][0].query()
+            or sum(held.nbytes for _, held in _retiring.copy()) > _RETIRING_BYTES
+        ):
+            event, _held = _retiring.popleft()
+            event.synchronize()
