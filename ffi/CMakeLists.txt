@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(qdp_ffi LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR NOT UNIX)
+  message(WARNING "The upload handler needs a C++17 compiler on Linux or macOS, and is left out. "
+                  "qdp-jax will upload by jax.device_put, which is several times slower.")
+  install(CODE "") # The installer expects something to run.
+  return()
+endif()
+enable_language(CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
+
+find_package(Threads REQUIRED)
+add_library(pipeline OBJECT convert.cc device.cc driver.cc exchange.cc pinned_pool.cc source.cc
+                            transfer.cc view.cc workers.cc)
+target_link_libraries(pipeline PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# The headers come from jaxlib. The library runs on that version and on later ones.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib, jaxlib.version as v; print(jaxlib.__path__[0], v.__version__, sep=';')"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "${Python_EXECUTABLE} cannot import jaxlib. Set Python_EXECUTABLE.")
+endif()
+list(GET jaxlib 0 jaxlib_folder)
+list(GET jaxlib 1 jaxlib_version)
+
+add_library(qdp_ffi MODULE handlers.cc python_api.cc)
+set_target_properties(qdp_ffi PROPERTIES SUFFIX .so)
+target_compile_definitions(qdp_ffi PRIVATE QDP_JAXLIB_VERSION="${jaxlib_version}")
+target_include_directories(qdp_ffi SYSTEM PRIVATE "${jaxlib_folder}/include")
+target_link_libraries(qdp_ffi PRIVATE pipeline)
+install(TARGETS qdp_ffi LIBRARY DESTINATION qdp_jax/_upload)
+
+option(QDP_STRESS_TEST "Build the stress test and its stand-in for the GPU drivers" OFF)
+if(QDP_STRESS_TEST)
+  add_subdirectory(../tests/upload/native stress)
+endif()

@@ -1,0 +1,116 @@
+#include "exchange.h"
+
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace qdp {
+namespace {
+
+struct Slot {
+  Device* device;
+  std::shared_ptr<Transfer> transfer;
+};
+
+struct Exchange {
+  std::mutex mutex;
+  std::map<Mailbox, Slot> slots;
+  std::map<int32_t, std::shared_ptr<const Table>> tables;
+};
+
+Exchange& exchange() {
+  static Exchange* exchange = new Exchange;
+  return *exchange;
+}
+
+template <typename Function>
+auto WithSlot(Mailbox mailbox, Function function) {
+  std::lock_guard lock(exchange().mutex);
+  const auto found = exchange().slots.find(mailbox);
+  if (found == exchange().slots.end()) throw std::logic_error("the upload's mailbox is not open");
+  return function(found->second);
+}
+
+// The tables that one call reads.
+class HeldTables {
+ public:
+  const Table* Find(int32_t id) {
+    std::shared_ptr<const Table>& table = held_[id];
+    if (!table) {
+      std::lock_guard lock(exchange().mutex);
+      const auto found = exchange().tables.find(id);
+      if (found == exchange().tables.end()) {
+        throw std::invalid_argument("the HostArray of this call no longer exists in this process");
+      }
+      table = found->second;
+    }
+    return table.get();
+  }
+
+  // Under the lock, so that `RemoveTable` sees the count fall only after the last read.
+  ~HeldTables() {
+    std::lock_guard lock(exchange().mutex);
+    held_.clear();
+  }
+
+ private:
+  std::map<int32_t, std::shared_ptr<const Table>> held_;
+};
+
+}  // namespace
+
+void OpenMailbox(Mailbox mailbox, Device& device) {
+  std::lock_guard lock(exchange().mutex);
+  exchange().slots[mailbox].device = &device;
+}
+
+void Post(Mailbox mailbox, std::unique_ptr<Source> source, bool early) {
+  Device& device = *WithSlot(mailbox, [](Slot& slot) { return slot.device; });
+  const auto transfer = std::make_shared<Transfer>(device, std::move(source));
+  if (early) transfer->StartEarly();
+  WithSlot(mailbox, [&](Slot& slot) { slot.transfer = transfer; });
+}
+
+std::shared_ptr<Transfer> Posted(Mailbox mailbox) {
+  auto transfer = WithSlot(mailbox, [](Slot& slot) { return slot.transfer; });
+  if (!transfer) throw std::runtime_error("the upload was withdrawn");
+  return transfer;
+}
+
+void Withdraw(Mailbox mailbox) {
+  const auto transfer = WithSlot(mailbox, [](Slot& slot) { return std::move(slot.transfer); });
+  if (transfer) transfer->Cancel();
+}
+
+void AddTable(int32_t id, Table table) {
+  std::lock_guard lock(exchange().mutex);
+  exchange().tables[id] = std::make_shared<const Table>(std::move(table));
+}
+
+void RemoveTable(int32_t id) {
+  std::unique_lock lock(exchange().mutex);
+  const auto removed = exchange().tables.extract(id);
+  while (removed && removed.mapped().use_count() > 1) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+  }
+}
+
+void Take(Device& device, const void* requests, int64_t rows, Type type, void* out, int64_t bytes,
+          Stream stream) {
+  if (bytes == 0) return;
+  std::vector<int32_t> pairs(2 * rows);
+  device.ReadBack(pairs.data(), requests, pairs.size() * sizeof(int32_t), stream);
+  HeldTables tables;
+  std::vector<GatherSource::Pick> picks(rows);
+  for (int64_t i = 0; i < rows; ++i) picks[i] = {tables.Find(pairs[2 * i]), pairs[2 * i + 1]};
+  auto source = std::make_unique<GatherSource>(std::move(picks), bytes / rows / SizeOf(type), type);
+  std::make_shared<Transfer>(device, std::move(source))->Deliver(out, bytes, stream);
+}
+
+}  // namespace qdp

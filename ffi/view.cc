@@ -1,0 +1,93 @@
+#include "view.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace qdp {
+namespace {
+
+constexpr int64_t kTileBytes = 4096;
+
+// Few enough that their cache lines stay put while a column-major array is read row after row.
+constexpr int64_t kColumnsAtOnce = 16;
+
+template <int kSize>
+void Pack(const std::byte* from, int64_t stride, int64_t count, std::byte* to) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kSize, from + i * stride, kSize);
+}
+
+template <int kSize>
+void SwapBytes(std::byte* data, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kSize) std::reverse(data + i, data + i + kSize);
+}
+
+// Both are indexed by the logarithm of a size.
+constexpr decltype(&Pack<1>) kPack[] = {Pack<1>, Pack<2>, Pack<4>, Pack<8>, Pack<16>};
+constexpr decltype(&SwapBytes<1>) kSwap[] = {SwapBytes<1>, SwapBytes<2>, SwapBytes<4>,
+                                             SwapBytes<8>};
+
+}  // namespace
+
+View::View(const std::byte* data, Type type, bool swapped, const std::vector<Axis>& axes)
+    : data_(data), type_(type), element_size_(SizeOf(type)), swapped_(swapped) {
+  for (const Axis& axis : axes) {
+    size_ *= axis.size;
+    if (axis.size == 1) continue;
+    if (!axes_.empty() && axes_.back().stride == axis.size * axis.stride) {
+      axes_.back() = {axes_.back().size * axis.size, axis.stride};
+    } else {
+      axes_.push_back(axis);
+    }
+  }
+  if (axes_.empty()) axes_.push_back({1, element_size_});
+}
+
+void View::Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t shift) const {
+  const Cast cast = FindCast(type_, to);
+  const int64_t out_size = SizeOf(to);
+  const Axis last = axes_.back();
+  const bool column_major = axes_.size() == 2 && std::abs(axes_[0].stride) < std::abs(last.stride);
+  while (count > 0) {
+    const std::byte* from = data_ + shift;
+    int64_t rest = first;
+    for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+      from += rest % axis->size * axis->stride;
+      rest /= axis->size;
+    }
+    int64_t done = std::min(count, last.size - first % last.size);
+    if (column_major && done == last.size) {
+      const int64_t rows = count / last.size;
+      for (int64_t column = 0; column < last.size; column += kColumnsAtOnce) {
+        for (int64_t row = 0; row < rows; ++row) {
+          ReadRun(from + row * axes_[0].stride + column * last.stride,
+                  std::min(kColumnsAtOnce, last.size - column), cast, out_size,
+                  out + (row * last.size + column) * out_size);
+        }
+      }
+      done *= rows;
+    } else {
+      ReadRun(from, done, cast, out_size, out);
+    }
+    first += done;
+    count -= done;
+    out += done * out_size;
+  }
+}
+
+void View::ReadRun(const std::byte* from, int64_t count, Cast cast, int64_t out_size,
+                   std::byte* out) const {
+  const int64_t stride = axes_.back().stride;
+  if (stride == element_size_ && !swapped_) return cast(from, out, count);
+  const int log_size = __builtin_ctzll(element_size_);
+  const int64_t tile_size = kTileBytes >> log_size;
+  alignas(64) std::byte tile[kTileBytes];
+  for (int64_t done = 0; done < count; done += tile_size) {
+    const int64_t size = std::min(tile_size, count - done);
+    kPack[log_size](from + done * stride, stride, size, tile);
+    if (swapped_) kSwap[log_size - IsComplex(type_)](tile, size * element_size_);
+    cast(tile, out + done * out_size, size);
+  }
+}
+
+}  // namespace qdp
