@@ -1,0 +1,1 @@
+"""From host memory to a device, through the handlers in ffi/."""

@@ -1,0 +1,120 @@
+"""`upload`: a whole host array to a device or sharding."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from qdp_jax import _checks, _memory
+from qdp_jax._job import default_device
+from qdp_jax._narrowing import Narrowing
+from qdp_jax._plan import host_array
+from qdp_jax._upload.shipment import Order, Parcel, require_fit, ship
+
+_KINDS = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def upload(
+    array: Any, *, dtype: DTypeLike | None = None, device: jax.Device | Sharding | None = None
+) -> jax.Array:
+    """Copies a host array to a device at the speed of the bus.
+
+    The array may have any layout, and is converted on the way, so it is never copied whole on the
+    host. The call returns once the array may be overwritten.
+
+    Args:
+        array: A NumPy array or memory map, or anything that `np.asarray` takes.
+        dtype: The type on the device: of the same kind as the array's, or a higher one. By default
+            the array's own, narrowed to 32 bits unless `jax_enable_x64` is set.
+        device: A device or sharding. Each process reads only the shards that it holds.
+
+    Raises:
+        ValueError: If an integer does not fit `dtype`.
+        MemoryError: If the result cannot fit, before anything is allocated.
+    """
+    refuse_tracer(array, "upload")
+    if not isinstance(device, jax.Device | Sharding | None):
+        raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+    if isinstance(array, jax.Array):
+        dtype = device_dtype(array.dtype, dtype)
+        require_fit(array, dtype)
+        return jax.device_put(array.astype(dtype), device)
+    array = host_array(array)
+    dtype = device_dtype(array.dtype, dtype)
+    views = {
+        local: array[(*index, ...)] for local, index in shard_indices(device, array.shape).items()
+    }
+    for local, view in views.items():
+        _memory.require(view.size * dtype.itemsize, local, f"{view.size:,} {dtype} values")
+    shards: list[jax.Array] = []
+
+    def keep(parcel: Parcel) -> jax.Array:
+        shards.append(parcel.opened())
+        return shards[-1]
+
+    order = functools.partial(Order, dtype=dtype, narrowing=Narrowing.CAST, consume=keep)
+    ship(order([view], device=local) for local, view in views.items())
+    return assemble(shards, array.shape, device)
+
+
+def refuse_tracer(data: Any, name: str) -> None:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    if isinstance(data, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` reads host memory, so it cannot take a traced value. Under jit, vmap or "
+            "grad, upload with HostArray.take and encode with a pure function such as amplitude."
+        )
+
+
+def device_dtype(own: np.dtype, requested: DTypeLike | None = None) -> np.dtype:
+    """The type that an array has on the device."""
+    own = own if own.isnative else own.newbyteorder("=")
+    if requested is None:
+        widest = {np.longdouble: np.float64, np.clongdouble: np.complex128}.get(own.type, own)
+        return jax.dtypes.canonicalize_dtype(widest)
+    dtype = np.dtype(requested).newbyteorder("=")
+    _checks.numeric(dtype)
+    if dtype != device_dtype(dtype):
+        raise ValueError(
+            f"`dtype` must be one that JAX has at present, got {dtype}. Ask for "
+            f"{device_dtype(dtype)}, or for a 64-bit type set jax_enable_x64."
+        )
+    if _kind(dtype) < _kind(own):
+        raise TypeError(
+            f"`dtype` must be of the array's kind or a higher one, got {dtype} for {own} data. "
+            "Round the values, or take their real part, first."
+        )
+    return dtype
+
+
+def _kind(dtype: np.dtype) -> int:
+    return next(rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+
+
+def shard_indices(device: Any, shape: tuple[int, ...]) -> dict[jax.Device, Any]:
+    """The slices of an array of this shape that each of this process's devices holds."""
+    if not isinstance(device, Sharding):
+        return {device or default_device(): (slice(None),) * len(shape)}
+    device.shard_shape(shape)  # Raises unless it divides evenly.
+    return dict(device.addressable_devices_indices_map(shape))
+
+
+def assemble(shards: Sequence[jax.Array], shape: tuple[int, ...], device: Any) -> jax.Array:
+    """One array from the shards of `shard_indices`, committed unless `device` is None."""
+    if device is None:
+        return shards[0]
+    with jax.core.eval_context():
+        if not isinstance(device, Sharding):
+            return jax.device_put(shards[0], device)
+        kind = shards[0].sharding.memory_kind
+        assert kind is not None
+        whole = jax.make_array_from_single_device_arrays(
+            shape, device.with_memory_kind(kind), list(shards)
+        )
+        return whole if device.memory_kind == kind else jax.device_put(whole, device)

@@ -1,0 +1,102 @@
+"""Mailboxes: tiny device arrays whose addresses tell a compiled call what to receive.
+
+ffi/exchange.h says why an address. Opening one sets the device up, so it is also the proof that
+the handlers run there.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from qdp_jax._upload import native
+
+
+@dataclasses.dataclass(eq=False)
+class Mailbox:
+    array: jax.Array
+    address: int
+    blocks: Sequence[np.ndarray] = ()  # Held here for as long as the workers may read them.
+
+
+# None is ever freed: a call that was interrupted may yet run, and must find no stranger's rows.
+_opened: list[Mailbox] = []
+native.outlive_interpreter(_opened)
+_free: dict[jax.Device, list[Mailbox]] = collections.defaultdict(list)
+_problems: dict[jax.Device, str | None] = {}
+
+
+@contextlib.contextmanager
+def eagerly_on(device: jax.Device) -> Iterator[None]:
+    """Runs jitted calls at once, once and on this device, whatever the caller has set."""
+    # The checks for NaN and Inf would run a call again, and find its mailbox empty.
+    with (
+        jax.core.eval_context(),
+        jax.set_mesh(None),
+        jax.default_device(device),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+@jax.jit
+def _open(array: jax.Array) -> jax.Array:
+    return jax.ffi.ffi_call("qdp_jax_open", jax.ShapeDtypeStruct((1,), np.int32))(array)
+
+
+def acquire(device: jax.Device) -> Mailbox:
+    with contextlib.suppress(IndexError):
+        # Deleting all of `jax.live_arrays()` is a common way to free memory.
+        while (mailbox := _free[device].pop()).array.is_deleted():
+            pass
+        return mailbox
+    with eagerly_on(device):
+        array = jax.device_put(np.zeros(1, np.int32))
+        _open(array).block_until_ready()
+    mailbox = Mailbox(array, array.unsafe_buffer_pointer())
+    _opened.append(mailbox)
+    return mailbox
+
+
+def release(mailbox: Mailbox, device: jax.Device) -> None:
+    _free[device].append(mailbox)
+
+
+def handler_problem(device: jax.Device) -> str | None:
+    """Why the handlers cannot run on this device, or None once one has run there."""
+    if device not in _problems:
+        _problems[device] = _probe(device)
+    return _problems[device]
+
+
+def _probe(device: jax.Device) -> str | None:
+    if device.platform not in ("cpu", "gpu"):
+        return f"it serves CPUs and GPUs, got a {device.platform}"
+    try:
+        native.library()
+        release(acquire(device), device)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def handlers_run(device: jax.Device) -> bool:
+    """Whether they do. If not, the user is told."""
+    problem = handler_problem(device)
+    if problem is not None:
+        warn_once(
+            f"qdp_jax's upload handler cannot run: {problem}. Data goes through jax.device_put and "
+            "jax.pure_callback instead, which is several times slower."
+        )
+    return problem is None
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

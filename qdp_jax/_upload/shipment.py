@@ -1,0 +1,179 @@
+"""One array on its way to one device, by the handler or directly."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.profiler import TraceAnnotation
+
+from qdp_jax._narrowing import Narrowing, narrow
+from qdp_jax._upload import mailbox, native, stats
+
+# Below this many bytes of input, NumPy and jax.device_put are as fast; docs/upload.md has figures.
+DIRECT_BYTES = 1 << 20
+# The size of a landing buffer in ffi/device.h: what can be copied while earlier kernels run.
+PART_BYTES = 64 << 20
+_POLL_MILLISECONDS = 50
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["operand"], meta_fields=["posted"]
+)
+@dataclasses.dataclass
+class Parcel:
+    """The argument through which a jitted function gets a shipment's array."""
+
+    operand: Any  # A mailbox's array, or the array itself.
+    posted: tuple[tuple[int, ...], np.dtype] | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.operand.dtype if self.posted is None else self.posted[1]
+
+    def open(self) -> jax.Array:
+        if self.posted is None:
+            return self.operand
+        with jax.named_scope("qdp_jax.receive"):
+            result = jax.ShapeDtypeStruct(*self.posted)
+            return jax.ffi.ffi_call("qdp_jax_receive", result)(self.operand)
+
+    def opened(self) -> jax.Array:
+        """The array, by a call of its own."""
+        return self.operand if self.posted is None else _open(self)
+
+
+_open = jax.jit(Parcel.open)
+
+
+class Order(NamedTuple):
+    """What to ship, and what to do with it.
+
+    Attributes:
+        blocks: Arrays that are joined along their first axis.
+        consume: Hands the parcel to one jitted call, and returns an array from that call.
+    """
+
+    blocks: Sequence[np.ndarray]
+    dtype: np.dtype
+    narrowing: Narrowing
+    device: jax.Device
+    consume: Callable[[Parcel], jax.Array]
+
+
+def ship(orders: Iterable[Order]) -> None:
+    """Carries out the orders in turn, each starting before the last one is consumed.
+
+    On return, also by an exception, nothing reads their blocks any more.
+    """
+    under_way: list[_Shipment] = []
+    try:
+        for order in orders:
+            under_way.append(_Shipment(order))
+            under_way[-1].start()
+            if len(under_way) == 2:
+                under_way[0].finish()
+                under_way.pop(0)
+        for shipment in under_way:
+            shipment.finish()
+    finally:
+        for shipment in under_way:
+            shipment.withdraw()
+
+
+class _Shipment:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._mailbox: mailbox.Mailbox | None = None
+
+    def start(self) -> None:
+        blocks, dtype, _, device, _ = self._order
+        if (
+            sum(block.nbytes for block in blocks) >= DIRECT_BYTES
+            and all(native.reads(block.dtype) for block in blocks)
+            and native.reads(dtype)
+            and mailbox.handlers_run(device)
+        ):
+            with TraceAnnotation("qdp_jax.post"):
+                self._post()
+
+    def _post(self) -> None:
+        blocks, dtype, narrowing, device, _ = self._order
+        box = self._mailbox = mailbox.acquire(device)
+        box.blocks = blocks
+        post = functools.partial(
+            native.library().qdp_post,
+            box.address,
+            native.describe(blocks),
+            len(blocks),
+            math.prod(blocks[0].shape[1:]),
+            native.TYPE_CODES[dtype],
+            native.NARROWING_CODES[narrowing],
+        )
+        try:
+            native.check(post(True))
+        except RuntimeError as error:
+            native.check(post(False))
+            mailbox.warn_once(
+                f"{error}. Uploads cannot overlap kernels. Lower XLA_PYTHON_CLIENT_MEM_FRACTION."
+            )
+
+    def finish(self) -> None:
+        blocks, dtype, narrowing, device, consume = self._order
+        box = self._mailbox
+        if box is None:
+            with TraceAnnotation("qdp_jax.direct"), mailbox.eagerly_on(device):
+                consume(Parcel(jax.device_put(_copied(blocks, narrowing, dtype))))
+            return
+        shape = (sum(map(len, blocks)), *blocks[0].shape[1:]) if blocks[0].ndim else ()
+        with TraceAnnotation("qdp_jax.stage"):
+            try:
+                with mailbox.eagerly_on(device):
+                    result = consume(Parcel(box.array, (shape, dtype)))
+            except jax.errors.JaxRuntimeError:
+                self._delivered(box, 0)  # Raises the handler's own error, if it was one.
+                raise
+            delivered = self._await(box, result)
+        self.withdraw()
+        if delivered:
+            mailbox.release(box, device)
+
+    def _await(self, box: mailbox.Mailbox, result: jax.Array) -> bool:
+        # Short waits let Ctrl-C through, and notice a call that ended short of its handler.
+        while not self._delivered(box, _POLL_MILLISECONDS):
+            if result.is_ready() and not self._delivered(box, 0):
+                result.block_until_ready()
+                return False  # Nothing failed, so the result does not depend on the rows.
+        return True
+
+    def _delivered(self, box: mailbox.Mailbox, milliseconds: int) -> bool:
+        status = native.library().qdp_await_delivery(box.address, milliseconds)
+        return native.check(status, self._order.dtype) != native.PENDING
+
+    def withdraw(self) -> None:
+        if self._mailbox is not None:
+            native.library().qdp_withdraw(self._mailbox.address)
+            self._mailbox.blocks = ()
+            self._mailbox = None
+
+
+def _copied(blocks: Sequence[np.ndarray], narrowing: Narrowing, dtype: np.dtype) -> np.ndarray:
+    """The blocks in a new array, which JAX may share or read later."""
+    if narrowing is Narrowing.CAST:
+        for block in blocks:
+            require_fit(block, dtype)
+    parts = [narrow(block, narrowing, dtype) for block in blocks]
+    array = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    stats.count_direct(array.nbytes)
+    return array
+
+
+def require_fit(array: Any, dtype: np.dtype) -> None:
+    """Raises if a cast to `dtype` would wrap an integer round."""
+    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        if int(array.min()) < limits.min or int(array.max()) > limits.max:
+            raise native.IntegerRangeError(dtype)

@@ -1,0 +1,31 @@
+import pytest
+
+import qdp_jax
+from qdp_jax._upload import mailbox, shipment
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """Sends even the smallest input through the handler, and fails a test that staged nothing."""
+    monkeypatch.setattr(shipment, "DIRECT_BYTES", 1)
+    before = qdp_jax.upload_stats().staged_bytes
+    yield
+    assert qdp_jax.upload_stats().staged_bytes > before
+
+
+@pytest.fixture(params=["handler", "numpy"])
+def route(request, monkeypatch):
+    """Runs a test through the handler, and again as it would go without one."""
+    if request.param == "handler":
+        request.getfixturevalue("staged")
+        yield
+        return
+    monkeypatch.setattr(mailbox, "handlers_run", lambda device: False)
+    before = qdp_jax.upload_stats().staged_bytes
+    yield
+    assert qdp_jax.upload_stats().staged_bytes == before
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(shipment, "PART_BYTES", 4096)
