@@ -233,11 +233,22 @@ def to_torch(states: jax.Array) -> "torch.Tensor":
             "that has, or encode with device=jax.devices('cpu')[0]."
         )
     stream = torch.cuda.current_stream(device.local_hardware_id)
-    # DLPack calls CUDA's default stream 1, and ROCm's 0.
-    handle = stream.cuda_stream or int(not torch.version.hip)
-    tensor = torch.from_dlpack(states.__dlpack__(stream=handle))
+    tensor = torch.from_dlpack(states.__dlpack__(stream=dlpack_stream(stream)))
     weakref.finalize(tensor.untyped_storage(), _retire, states, stream).atexit = False
     return tensor
+
+
+def dlpack_stream(stream: "torch.cuda.Stream") -> int:
+    """DLPack calls CUDA's default stream 1, and ROCm's 0."""
+    return stream.cuda_stream or int(not sys.modules["torch"].version.hip)
+
+
+def refuse_torch_workers() -> None:
+    if sys.modules["torch"].utils.data.get_worker_info() is not None:
+        raise RuntimeError(
+            "This data set reads on its own threads, and in a DataLoader's workers each would "
+            "yield every row. Pass num_workers=0."
+        )
 
 
 def _retire(states: jax.Array, stream: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _checks, _memory
+from qdp_jax import _checks, _memory, _tensors
 from qdp_jax._job import default_device
 from qdp_jax._narrowing import Narrowing
 from qdp_jax._plan import host_array
@@ -40,10 +40,13 @@ def upload(
     refuse_tracer(array, "upload")
     if not isinstance(device, jax.Device | Sharding | None):
         raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+    is_borrowed, array = _tensors.is_tensor(array), _tensors.as_array(array)
     if isinstance(array, jax.Array):
         dtype = device_dtype(array.dtype, dtype)
-        require_fit(array, dtype)
-        return jax.device_put(array.astype(dtype), device)
+        with _tensors.admitting(array.dtype):
+            require_fit(array, dtype)
+            result = jax.device_put(jnp.astype(array, dtype, copy=is_borrowed), device)
+        return result.block_until_ready() if is_borrowed else result
     array = host_array(array)
     dtype = device_dtype(array.dtype, dtype)
     views = {

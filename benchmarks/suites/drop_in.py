@@ -1,0 +1,78 @@
+"""`QdpEngine.encode` from a CUDA tensor to a finished PyTorch tensor, beside Mahout's own.
+
+Wall clock, both hand-offs and the check for invalid rows included. Each engine gets the input type
+that it is fastest with: Mahout takes IQP parameters only as float64, and `phase` only from the
+host. Needs a GPU and PyTorch; Mahout is timed where `qumat-qdp` is installed.
+"""
+
+import functools
+import importlib.util
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import qdp_jax.compat.qumat as drop_in
+from tests import oracle
+
+_ROUNDS = 7
+
+
+def run(quick: bool) -> Iterator[dict[str, Any]]:
+    if not drop_in.is_cuda_available() or not importlib.util.find_spec("torch"):
+        print("drop_in needs an NVIDIA GPU and PyTorch; nothing was timed.", file=sys.stderr)
+        return
+    import torch
+
+    engines = {"qdp_jax": drop_in.QdpEngine()}
+    if importlib.util.find_spec("qumat_qdp"):
+        engines["mahout"] = importlib.import_module("qumat_qdp").QdpEngine()
+    qubits = 6 if quick else 16
+    for rows in (4,) if quick else (64, 2048):
+        for name in oracle.ENCODINGS:
+            x = oracle.sample(name, qubits, (rows,))
+            expected = oracle.state(name, x[[0, -1]], qubits)
+            tensor = torch.from_numpy(x.reshape(rows, -1)).cuda()
+            tensor = tensor.long() if name == "basis" else tensor
+            calls = {}
+            for label, engine in engines.items():
+                data = _for_mahout(name, tensor) if label == "mahout" else tensor
+                calls[label] = functools.partial(_encode, torch, engine, data, qubits, name)
+                error = oracle.error(calls[label]()[[0, -1]].cpu().numpy(), expected)
+                if not error < 5e-6:
+                    raise AssertionError(f"{label} is off by {error} for {name}.")
+            times = _alternating_ms(calls, torch.cuda.synchronize)
+            yield {
+                "encoding": name,
+                "qubits": qubits,
+                "rows": rows,
+                **{f"{label} ms": ms for label, ms in times.items()},
+                "speed-up": times["mahout"] / times["qdp_jax"] if "mahout" in times else None,
+            }
+
+
+def _for_mahout(name: str, tensor: Any) -> Any:
+    if name == "phase":
+        return tensor.cpu().numpy().astype(np.float64)
+    return tensor.double() if name.startswith("iqp") else tensor
+
+
+def _encode(torch: Any, engine: Any, data: Any, qubits: int, name: str) -> Any:
+    return torch.from_dlpack(engine.encode(data, qubits, name.replace("_", "-")))
+
+
+def _alternating_ms(calls: dict[str, Callable[[], Any]], wait: Callable) -> dict[str, float]:
+    """Medians over rounds of about 20 ms, taken in turn so that all see the same machine."""
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for _ in range(_ROUNDS + 1):
+        for label, call in calls.items():
+            count, start = 0, time.perf_counter()
+            while time.perf_counter() - start < 0.02:
+                call()
+                count += 1
+            wait()
+            times[label].append(1e3 * (time.perf_counter() - start) / count)
+    return {label: statistics.median(ms[1:]) for label, ms in times.items()}

@@ -1,0 +1,67 @@
+"""Mahout's names for where work runs, and its probes."""
+
+import enum
+from typing import Any
+
+from qdp_jax import _tensors
+from qdp_jax.compat.qumat._errors import QdpError
+
+# Best first.
+_PLATFORMS = {"cuda": "cuda", "amd": "rocm", "cpu": "cpu"}
+
+
+class Backend(enum.Enum):
+    RUST_CUDA = "rust_cuda"
+    PYTORCH = "pytorch"
+    NONE = "none"
+
+
+# In Mahout this value says that the full engine is installed, not that a GPU is present.
+BACKEND = Backend.RUST_CUDA
+_forced: Backend | None = None
+
+
+def force_backend(backend: Backend | None) -> None:
+    """Sets what `get_backend` reports. As in Mahout, no engine or loader reads it."""
+    global _forced
+    _forced = backend
+
+
+def get_backend() -> Backend:
+    return _forced or BACKEND
+
+
+def is_cuda_available() -> bool:
+    """Whether JAX can use an NVIDIA GPU."""
+    return bool(_tensors.devices("cuda"))
+
+
+def is_triton_amd_available() -> bool:
+    """Whether JAX can use an AMD GPU."""
+    return bool(_tensors.devices("rocm"))
+
+
+def backend_named(name: str | None) -> str:
+    """One of "cuda", "amd" and "cpu". None is the best that is present."""
+    if name is None:
+        return next((key for key in _PLATFORMS if _tensors.devices(_PLATFORMS[key])), "cpu")
+    key = str(name).strip().lower()
+    key = "amd" if key == "triton_amd" else key
+    if key not in _PLATFORMS:
+        raise QdpError(f"Unsupported backend {name!r}. Use one of: amd, cpu, cuda.")
+    return key
+
+
+def device_of(backend: str, device_id: int) -> Any:
+    present = _tensors.devices(_PLATFORMS[backend])
+    if not present:
+        raise QdpError(
+            f"The {backend} backend is unavailable: JAX finds no such device. `qdp-jax doctor` "
+            "says what is missing. Leave `backend` out to use the best device present."
+        )
+    if not 0 <= device_id < len(present):
+        raise QdpError(
+            f"Invalid device_id {device_id}: the {backend} backend has {len(present)} device(s), "
+            "numbered from 0."
+        )
+    return present[device_id]

@@ -1,0 +1,119 @@
+"""Mahout's benchmark builder: host rows to finished states, a batch at a time."""
+
+import dataclasses
+import time
+import warnings
+from typing import Self
+
+from qdp_jax.compat.qumat import _arguments, _inputs
+from qdp_jax.compat.qumat._engines import Route
+from qdp_jax.compat.qumat._errors import QdpError
+
+
+@dataclasses.dataclass
+class ThroughputResult:
+    duration_sec: float
+    vectors_per_sec: float
+
+
+@dataclasses.dataclass
+class LatencyResult:
+    duration_sec: float
+    latency_ms_per_vector: float
+
+
+def run_throughput_pipeline_py(
+    device_id: int,
+    num_qubits: int,
+    batch_size: int,
+    total_batches: int,
+    encoding_method: str,
+    warmup_batches: int = 0,
+    seed: int | None = None,
+    dtype: str = "f64",
+) -> tuple[float, float, float]:
+    """The seconds taken, vectors a second, and milliseconds a vector, for complex64 states.
+
+    `dtype` is that of the host rows. At least one batch runs untimed, to leave compilation out.
+    """
+    method, num_qubits = _arguments.method(encoding_method), _arguments.qubits(num_qubits)
+    size = _arguments.integer("batch_size", batch_size)
+    total = _arguments.integer("total_batches", total_batches)
+    warmup = max(1, _arguments.integer("warmup_batches", warmup_batches, 0))
+    pattern = _arguments.seed(seed), _arguments.precision(dtype, "dtype")
+    route = Route(None, device_id, "float32")
+
+    def seconds(count: int) -> float:
+        batches = _inputs.synthetic_batches(method, num_qubits, size, count, *pattern)
+        start = time.perf_counter()
+        for rows in batches:
+            route.encode(rows, num_qubits, method).block_until_ready()
+        return time.perf_counter() - start
+
+    seconds(warmup)
+    duration = seconds(total)
+    return duration, total * size / duration, 1e3 * duration / (total * size)
+
+
+class QdpBenchmark:
+    """Times the encoding of the synthetic source. Each setter returns the benchmark itself."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        self._device_id = device_id
+        self._num_qubits: int | None = None
+        self._total: int | None = None
+        self._size, self._method, self._warmup, self._dtype = 64, "amplitude", 0, "f64"
+
+    def qubits(self, n: int) -> Self:
+        self._num_qubits = n
+        return self
+
+    def encoding(self, method: str) -> Self:
+        self._method = method
+        return self
+
+    def batches(self, total: int, size: int = 64) -> Self:
+        self._total, self._size = total, size
+        return self
+
+    def prefetch(self, n: int) -> Self:
+        """Ignored, as in Mahout."""
+        return self
+
+    def warmup(self, n: int) -> Self:
+        self._warmup = n
+        return self
+
+    def dtype(self, name: str) -> Self:
+        self._dtype = _arguments.precision(name, "dtype").name
+        return self
+
+    def backend(self, name: str) -> Self:
+        if _arguments.choice("backend", name, "rust", "pytorch") == "pytorch":
+            warnings.warn(
+                "qdp_jax has no PyTorch implementation to time, so both backends time its kernels.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def run_throughput(self) -> ThroughputResult:
+        duration, throughput, _ = self._run()
+        return ThroughputResult(duration, throughput)
+
+    def run_latency(self) -> LatencyResult:
+        duration, _, latency = self._run()
+        return LatencyResult(duration, latency)
+
+    def _run(self) -> tuple[float, float, float]:
+        if self._num_qubits is None or self._total is None:
+            raise QdpError("Set qubits and batches first, as in .qubits(16).batches(100, 64).")
+        return run_throughput_pipeline_py(
+            self._device_id,
+            self._num_qubits,
+            self._size,
+            self._total,
+            self._method,
+            self._warmup,
+            dtype=self._dtype,
+        )

@@ -1,0 +1,86 @@
+"""Mahout's inputs as arguments for `qdp_jax.encode` and `qdp_jax.Loader`."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from qdp_jax import _tensors
+from qdp_jax._plan import host_array
+from qdp_jax.compat.qumat import _arguments
+from qdp_jax.compat.qumat._errors import QdpError
+
+
+def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool) -> Any:
+    """An array or tensor as two axes, the first of which counts samples."""
+    is_tensor = _tensors.is_tensor(data)
+    array = _tensors.as_array(data)
+    on_gpu = is_tensor and isinstance(array, jax.Array)
+    kind = "CUDA tensor" if on_gpu else "tensor" if is_tensor else "array"
+    if not isinstance(array, jax.Array):
+        array = host_array(array)
+    if array.ndim not in (1, 2):
+        raise QdpError(
+            f"Unsupported {kind} shape: {array.ndim}D. Pass one sample as 1D, or a batch as 2D."
+        )
+    if 0 in array.shape:
+        raise QdpError(f"The {kind} cannot be empty, got the shape {array.shape}.")
+    if on_gpu and device.platform == "gpu" and array.device != device:
+        raise QdpError(
+            f"Device mismatch: the tensor is on {array.device}, but the engine on {device}. Move "
+            "the tensor, or pass its device_id to the engine."
+        )
+    vector_is_batch &= takes_indices and array.ndim == 1
+    if takes_indices and array.shape[-1] != 1 and not vector_is_batch:
+        raise QdpError(
+            f"basis encoding expects exactly 1 value a sample (sample_size=1), got "
+            f"{array.shape[-1]}. Pass a batch of indices with the shape (rows, 1)."
+        )
+    if array.ndim == 2:
+        return array
+    with _tensors.admitting(array.dtype):
+        return array.reshape((-1, 1) if vector_is_batch else (1, -1))
+
+
+def columns_of(path: str) -> list[int] | None:
+    """Checks the file's format, and says which of its columns are the features."""
+    import pyarrow as pa
+
+    from qdp_jax._readers import files, formats
+    from qdp_jax._readers.formats import arrow
+
+    if not formats.is_data(path) and not os.path.isdir(path):
+        raise QdpError(
+            f"Unsupported file format: {path}. Unsupported file extension "
+            f"{os.path.splitext(path)[1]!r}; use .parquet, .arrow, .feather, .ipc, .npy, .npz, "
+            ".pt, .pth, .pb, .csv or .tsv."
+        )
+    if not path.lower().endswith(arrow.SUFFIXES):
+        return None
+    # Mahout reads an Arrow file's first column, which must hold lists, and ignores the rest.
+    try:
+        with files.find(path, formats.is_data)[0].open() as handle:
+            first = pa.ipc.open_file(handle).schema.types[0]
+    except (pa.ArrowException, IndexError):
+        return None  # A stream, or a broken file, of which the reader has more to say.
+    return [0] if pa.types.is_nested(first) else None
+
+
+def synthetic_batches(
+    method: str, num_qubits: int, batch_size: int, count: int, seed: int, dtype: Any = None
+) -> Iterator[np.ndarray]:
+    """Mahout's test pattern: a ramp, turned one place further in each row. It is not random."""
+    firsts = range(seed, seed + count * batch_size, batch_size)
+    if method == "basis":
+        size = 1 << num_qubits
+        return ((first % size + np.arange(batch_size)[:, None]) % size for first in firsts)
+    width = _arguments.row_width(method, num_qubits)
+    if dtype is None:
+        dtype = np.float32 if method == "amplitude" and num_qubits <= 24 else np.float64
+    step = (1 if method == "amplitude" else math.tau) / width
+    ramps = np.resize((np.arange(width) * step).astype(dtype), 2 * width + batch_size)
+    rows = np.lib.stride_tricks.sliding_window_view(ramps, width)
+    return (rows[first % width :][:batch_size] for first in firsts)
