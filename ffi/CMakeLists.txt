@@ -23,7 +23,7 @@ add_compile_options(-Wall -Wextra)
 
 find_package(Threads REQUIRED)
 add_library(pipeline OBJECT convert.cc device.cc driver.cc exchange.cc pinned_pool.cc source.cc
-                            transfer.cc view.cc workers.cc)
+                            tiling.cc transfer.cc view.cc workers.cc)
 target_link_libraries(pipeline PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The headers come from jaxlib. The library runs on that version and on later ones.

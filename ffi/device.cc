@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "stats.h"
+#include "waiting.h"
 
 namespace qdp {
 
@@ -33,11 +34,19 @@ Device& Device::Of(Platform platform, Stream stream, int ordinal) {
 }
 
 Device::Device(const Driver& driver, Context context, PinnedPool& pool)
-    : driver_(driver), context_(context), pool_(pool), order_event_(NewEvent()) {
-  for (Stream& stream : side_streams_) {
-    driver.Check(driver.create_stream(&stream, kNonBlockingStream), "create a stream");
-  }
-  for (int i = 0; i < pool.size(); ++i) copied_.push_back(NewEvent());
+    : driver_(driver),
+      context_(context),
+      pool_(pool),
+      idle_stream_(NewStream()),
+      order_event_(NewEvent()) {
+  for (Stream& stream : side_streams_) stream = NewStream();
+  for (Event& event : copied_) event = NewEvent();
+}
+
+Stream Device::NewStream() const {
+  Stream stream = nullptr;
+  driver_.Check(driver_.create_stream(&stream, kNonBlockingStream), "create a stream");
+  return stream;
 }
 
 Event Device::NewEvent() const {
@@ -52,21 +61,22 @@ void Device::MarkCopy(Event event, Stream stream) const {
   driver_.Check(status, "record an event");
 }
 
-void Device::Send(Source& source, int64_t first, int64_t count, std::byte* to, Stream stream) {
-  const Busy busy;
+PinnedPool::Lease Device::Lease(const std::atomic<bool>& abandon) {
   const ScopedContext current(driver_, context_);
-  const int64_t bytes = count * SizeOf(source.type);
-  PinnedPool::Lease buffer(pool_);
-  source.Stage(first, count, buffer->data);
-  driver_.Check(driver_.copy_to_device(to, buffer->data, bytes, stream), "copy to the device");
-  MarkCopy(copied_[buffer->index], stream);
-  buffer->last_copy = copied_[buffer->index];
+  return pool_.Acquire(abandon);
+}
+
+void Device::Send(PinnedPool::Buffer& buffer, std::byte* to, int64_t bytes, Stream stream) {
+  const ScopedContext current(driver_, context_);
+  driver_.Check(driver_.copy_to_device(to, buffer.data, bytes, stream), "copy to the device");
+  MarkCopy(copied_[buffer.index], stream);
+  buffer.last_copy = copied_[buffer.index];
   stats.bytes += bytes;
 }
 
 void Device::ReadBack(void* to, const void* from, int64_t bytes, Stream stream) {
   const ScopedContext current(driver_, context_);
-  PinnedPool::Lease buffer(pool_);
+  const PinnedPool::Lease buffer = pool_.Acquire(std::atomic{false});
   for (int64_t done = 0; done < bytes; done += kMaxChunkBytes) {
     const int64_t size = std::min(kMaxChunkBytes, bytes - done);
     const std::byte* piece = static_cast<const std::byte*>(from) + done;
@@ -119,7 +129,7 @@ std::optional<Landing> Device::AcquireLanding() {
   free_landings_.pop_front();
   lock.unlock();
   try {
-    AwaitEvent(driver_, landing.emptied);
+    WaitUntil([&] { return HasHappened(driver_, landing.emptied); });
   } catch (...) {
     ReleaseLanding(landing);
     throw;

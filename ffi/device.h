@@ -2,16 +2,15 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "driver.h"
 #include "pinned_pool.h"
-#include "source.h"
 
 namespace qdp {
 
@@ -33,11 +32,19 @@ class Device {
   // Two, so that one copy is set up while another runs.
   Stream side_stream(int64_t chunk) const { return side_streams_[chunk % side_streams_.size()]; }
 
-  // Stages elements [first, first + count) in a pinned buffer, and queues their copy to `to`.
-  void Send(Source& source, int64_t first, int64_t count, std::byte* to, Stream stream);
+  // See `PinnedPool::Acquire`.
+  PinnedPool::Lease Lease(const std::atomic<bool>& abandon);
+
+  // Queues the copy of a filled buffer.
+  void Send(PinnedPool::Buffer& buffer, std::byte* to, int64_t bytes, Stream stream);
 
   // Copies to the host once `stream` has run, and waits for that.
   void ReadBack(void* to, const void* from, int64_t bytes, Stream stream);
+
+  // The same for memory that nothing is writing, without waiting for any other work.
+  void ReadBack(void* to, const void* from, int64_t bytes) {
+    ReadBack(to, from, bytes, idle_stream_);
+  }
 
   // Makes the side streams wait for what is queued on `stream`, and the other way round.
   void Fork(Stream stream);
@@ -54,6 +61,7 @@ class Device {
  private:
   Device(const Driver& driver, Context context, PinnedPool& pool);
 
+  Stream NewStream() const;
   Event NewEvent() const;
   void MarkCopy(Event event, Stream stream) const;
   void Order(Stream earlier, Stream later);
@@ -62,7 +70,8 @@ class Device {
   const Context context_;
   PinnedPool& pool_;
   std::array<Stream, 2> side_streams_{};
-  std::vector<Event> copied_;  // One for each pinned buffer.
+  Stream idle_stream_;
+  std::array<Event, PinnedPool::kBuffers> copied_{};
 
   std::mutex order_mutex_;
   Event order_event_;

@@ -68,9 +68,12 @@ void OpenMailbox(Mailbox mailbox, Device& device) {
   exchange().slots[mailbox].device = &device;
 }
 
+Device& DeviceOf(Mailbox mailbox) {
+  return *WithSlot(mailbox, [](Slot& slot) { return slot.device; });
+}
+
 void Post(Mailbox mailbox, std::unique_ptr<Source> source, bool early) {
-  Device& device = *WithSlot(mailbox, [](Slot& slot) { return slot.device; });
-  const auto transfer = std::make_shared<Transfer>(device, std::move(source));
+  const auto transfer = std::make_shared<Transfer>(DeviceOf(mailbox), std::move(source));
   if (early) transfer->StartEarly();
   WithSlot(mailbox, [&](Slot& slot) { slot.transfer = transfer; });
 }

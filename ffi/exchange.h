@@ -26,6 +26,8 @@ std::shared_ptr<Transfer> Posted(Mailbox mailbox);
 // Empties the mailbox. On return its source is no longer read.
 void Withdraw(Mailbox mailbox);
 
+Device& DeviceOf(Mailbox mailbox);
+
 void AddTable(int32_t id, Table table);
 
 // On return the table is no longer read.

@@ -1,59 +1,52 @@
 #include "pinned_pool.h"
 
-#include <chrono>
-#include <thread>
+#include <algorithm>
 
 #include "stats.h"
-#include "workers.h"
+#include "waiting.h"
 
 namespace qdp {
-namespace {
 
-// One being filled, one on the bus, and one queued so that the bus never idles.
-constexpr int kBuffersPerThread = 3;
-
-}  // namespace
-
-bool AwaitEvent(const Driver& driver, Event event) {
-  for (bool waited = false;; waited = true) {
-    const int status = driver.query_event(event);
-    if (status != kNotReady) return driver.Check(status, "finish a copy"), waited;
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
-  }
+bool HasHappened(const Driver& driver, Event event) {
+  const int status = driver.query_event(event);
+  if (status != kNotReady) driver.Check(status, "finish a copy");
+  return status != kNotReady;
 }
 
-PinnedPool::PinnedPool(const Driver& driver)
-    : driver_(driver), size_(kBuffersPerThread * StagingThreads()) {
+PinnedPool::PinnedPool(const Driver& driver) : driver_(driver) {
   void* memory = nullptr;
-  driver.Check(driver.allocate_pinned(&memory, size_ * kMaxChunkBytes, kPortableMemory),
+  driver.Check(driver.allocate_pinned(&memory, kBuffers * kMaxChunkBytes, kPortableMemory),
                "allocate pinned memory");
-  stats.pinned_bytes += size_ * kMaxChunkBytes;
-  for (int i = 0; i < size_; ++i) {
-    free_.push_back({i, static_cast<std::byte*>(memory) + i * kMaxChunkBytes, std::nullopt});
+  stats.pinned_bytes += kBuffers * kMaxChunkBytes;
+  for (int i = 0; i < kBuffers; ++i) {
+    buffers_[i] = {i, static_cast<std::byte*>(memory) + i * kMaxChunkBytes, std::nullopt};
+    free_.push_back(&buffers_[i]);
   }
 }
 
-PinnedPool::Lease::Lease(PinnedPool& pool) : pool_(pool) {
-  std::unique_lock lock(pool.mutex_);
-  bool waited = pool.free_.empty();
-  pool.released_.wait(lock, [&] { return !pool.free_.empty(); });
-  buffer_ = pool.free_.front();
-  pool.free_.pop_front();
-  lock.unlock();
-  try {
-    if (buffer_.last_copy) waited |= AwaitEvent(pool.driver_, *buffer_.last_copy);
-  } catch (...) {
-    pool.Release(buffer_);
-    throw;
-  }
-  buffer_.last_copy.reset();
-  stats.pool_waits += waited;
+PinnedPool::Lease PinnedPool::Acquire(const std::atomic<bool>& abandon) {
+  Lease lease;
+  stats.pool_waits += WaitUntil([&] { return (lease = TryAcquire()) || abandon; });
+  return lease;
 }
 
-void PinnedPool::Release(const Buffer& buffer) {
+PinnedPool::Lease PinnedPool::TryAcquire() {
   std::lock_guard lock(mutex_);
-  free_.push_back(buffer);
-  released_.notify_one();
+  // The latest first, so that a light load touches few buffers. Any whose copy is over will do,
+  // since one stream may be stalled while others run.
+  const auto found = std::find_if(free_.rbegin(), free_.rend(), [this](const Buffer* buffer) {
+    return !buffer->last_copy || HasHappened(driver_, *buffer->last_copy);
+  });
+  if (found == free_.rend()) return nullptr;
+  Buffer* buffer = *found;
+  free_.erase(std::next(found).base());
+  buffer->last_copy.reset();
+  return Lease(buffer, {this});
+}
+
+void PinnedPool::Release::operator()(Buffer* buffer) const {
+  std::lock_guard lock(pool->mutex_);
+  pool->free_.push_back(buffer);
 }
 
 }  // namespace qdp

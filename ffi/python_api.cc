@@ -72,6 +72,10 @@ QDP_EXPORT int qdp_withdraw(Mailbox mailbox) {
   return Guarded([&] { Withdraw(mailbox); });
 }
 
+QDP_EXPORT int qdp_read_back(Mailbox mailbox, void* to, const void* from, int64_t bytes) {
+  return Guarded([&] { DeviceOf(mailbox).ReadBack(to, from, bytes); });
+}
+
 QDP_EXPORT int qdp_add_table(int32_t id, int64_t rows, int64_t stride, const int64_t* first_row) {
   return Guarded([&] { AddTable(id, {{rows, stride}, ParseView(first_row)}); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -51,11 +52,14 @@ BlockSource::BlockSource(std::vector<View> blocks, int64_t row_size, Type type, 
       blocks_(std::move(blocks)),
       narrowing_(Needed(narrowing, blocks_, type)),
       parts_(IsComplex(type) ? 2 : 1),
-      long_rows_(narrowing_ == Narrowing::kScaleRows && row_size * SizeOf(type) > kMinChunkBytes
-                     ? rows
-                     : 0) {
+      long_rows_(narrowing_ == Narrowing::kScaleRows && row_size * SizeOf(type) > kTileBytes ? rows
+                                                                                             : 0) {
   for (const View& block : blocks_)
     ends_.push_back(block.size() + (ends_.empty() ? 0 : ends_.back()));
+}
+
+bool BlockSource::IsColumnMajor() const {
+  return std::any_of(blocks_.begin(), blocks_.end(), std::mem_fn(&View::IsColumnMajor));
 }
 
 void BlockSource::Read(int64_t first, int64_t count, Type to, std::byte* out) const {
@@ -71,21 +75,21 @@ void BlockSource::Read(int64_t first, int64_t count, Type to, std::byte* out) co
 
 // Visits the elements as doubles, two to a complex number.
 template <typename Visitor>
-void BlockSource::ForEachTile(int64_t first, int64_t count, Visitor visit) const {
-  constexpr int64_t kTileSize = 1024;
-  double tile[2 * kTileSize];
-  for (int64_t done = 0; done < count; done += kTileSize) {
-    const int64_t size = std::min(kTileSize, count - done);
+void BlockSource::ForEachRun(int64_t first, int64_t count, Visitor visit) const {
+  constexpr int64_t kRunSize = 1024;
+  double run[2 * kRunSize];
+  for (int64_t done = 0; done < count; done += kRunSize) {
+    const int64_t size = std::min(kRunSize, count - done);
     Read(first + done, size, parts_ == 2 ? Type::kComplex128 : Type::kFloat64,
-         reinterpret_cast<std::byte*>(tile));
-    visit(tile, tile + size * parts_);
+         reinterpret_cast<std::byte*>(run));
+    visit(run, run + size * parts_);
   }
 }
 
 template <typename To, typename Function>
 void BlockSource::Map(int64_t first, int64_t count, std::byte* out, Function function) const {
   To* next = reinterpret_cast<To*>(out);
-  ForEachTile(first, count, [&](const double* begin, const double* end) {
+  ForEachRun(first, count, [&](const double* begin, const double* end) {
     next = std::transform(begin, end, next, [&](double x) { return static_cast<To>(function(x)); });
   });
 }
@@ -105,21 +109,17 @@ void BlockSource::Stage(int64_t first, int64_t count, std::byte* out) {
 
 void BlockSource::StageScaled(int64_t first, int64_t count, std::byte* out) {
   const int64_t size = std::min(count, row_size), size_bytes = size * SizeOf(type);
-  // Checked a few rows at a time, while they are still in the cache.
-  const int64_t rows_at_once = std::max<int64_t>(1, (32 << 10) / size_bytes);
-  int64_t row = first / row_size, unchecked = 0;
+  Read(first, count, type, out);
+  int64_t row = first / row_size;
   for (const int64_t end = first + count; first < end; first += size, out += size_bytes, ++row) {
-    if (unchecked-- == 0) {
-      Read(first, std::min(rows_at_once * size, end - first), type, out);
-      unchecked = rows_at_once - 1;
-    }
     const float peak = Peak(reinterpret_cast<float*>(out), size * parts_);
     if (size == row_size) {
       if (!(peak >= kLeastPeak && peak <= kGreatestPeak))
         Scale(first, size, PeakExponent(row), out);
       if (!long_rows_.empty()) long_rows_[row].large_enough = true;
     } else {
-      if (peak >= kLeastPeak) long_rows_[row].large_enough = true;
+      // Tested first, since a store would take the cache line from the other threads.
+      if (peak >= kLeastPeak && !long_rows_[row].large_enough) long_rows_[row].large_enough = true;
       if (peak > kGreatestPeak) long_rows_[row].too_large = true;
       Scale(first, size, long_rows_[row].exponent, out);
     }
@@ -149,7 +149,7 @@ void BlockSource::Scale(int64_t first, int64_t count, int exponent, std::byte* o
 int BlockSource::PeakExponent(int64_t row) const {
   double peak = 0;
   bool finite = true;
-  ForEachTile(row * row_size, row_size, [&](const double* begin, const double* end) {
+  ForEachRun(row * row_size, row_size, [&](const double* begin, const double* end) {
     for (; begin != end; ++begin) {
       peak = std::max(peak, std::fabs(*begin));
       finite &= std::isfinite(*begin);

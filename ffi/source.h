@@ -21,6 +21,8 @@ class Source {
   // Writes elements [first, first + count): whole rows, or a piece of one. Many threads call it.
   virtual void Stage(int64_t first, int64_t count, std::byte* out) = 0;
 
+  virtual bool IsColumnMajor() const { return false; }
+
   // Called once everything is staged. True means that everything must be staged once more.
   virtual bool Revise() { return false; }
 
@@ -38,6 +40,7 @@ class BlockSource final : public Source {
   BlockSource(std::vector<View> blocks, int64_t row_size, Type type, Narrowing narrowing);
 
   void Stage(int64_t first, int64_t count, std::byte* out) override;
+  bool IsColumnMajor() const override;
   bool Revise() override;
 
  private:
@@ -49,7 +52,7 @@ class BlockSource final : public Source {
 
   void Read(int64_t first, int64_t count, Type to, std::byte* out) const;
   template <typename Visitor>
-  void ForEachTile(int64_t first, int64_t count, Visitor visit) const;
+  void ForEachRun(int64_t first, int64_t count, Visitor visit) const;
   template <typename To, typename Function>
   void Map(int64_t first, int64_t count, std::byte* out, Function function) const;
   void StageScaled(int64_t first, int64_t count, std::byte* out);
@@ -86,6 +89,6 @@ class GatherSource final : public Source {
 };
 
 // Rows up to this size are never staged in pieces.
-inline constexpr int64_t kMinChunkBytes = 256 << 10;
+inline constexpr int64_t kTileBytes = 16 << 10;
 
 }  // namespace qdp

@@ -1,30 +1,52 @@
 #include "transfer.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <stdexcept>
 #include <utility>
 
+#include "waiting.h"
 #include "workers.h"
 
 namespace qdp {
 namespace {
 
-// A smaller transfer gets smaller chunks, so that the bus starts before staging ends.
-constexpr int kChunksPerThread = 2;
+constexpr int64_t kSliceBytes = 256 << 10;
 
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// A smaller transfer gets smaller chunks, so that the bus starts well before staging ends.
+constexpr int64_t kLeastChunks = 8;
+constexpr int64_t kMinChunkBytes = 1 << 20;
+
+// XLA's threads, and any that they start, treat subnormal numbers as zero.
+class ScopedExactFloats {
+ public:
+  ScopedExactFloats() {
+    std::fegetenv(&previous_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ScopedExactFloats(const ScopedExactFloats&) = delete;
+  ~ScopedExactFloats() { std::fesetenv(&previous_); }
+
+ private:
+  std::fenv_t previous_;
+};
+
+int64_t SlicesPerChunk(int64_t total_bytes, int64_t slice_bytes) {
+  const int64_t bytes = std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, kMaxChunkBytes);
+  return std::max<int64_t>(1, bytes / slice_bytes);
+}
 
 }  // namespace
 
 Transfer::Transfer(Device& device, std::unique_ptr<Source> source)
-    : device_(device), source_(std::move(source)) {
-  const int64_t chunk_bytes = std::clamp(source_->bytes() / (kChunksPerThread * StagingThreads()),
-                                         kMinChunkBytes, kMaxChunkBytes);
-  const int64_t chunk_size = chunk_bytes / SizeOf(source_->type);
-  rows_per_chunk_ = std::max<int64_t>(1, chunk_size / std::max<int64_t>(1, source_->row_size));
-  chunks_per_row_ = DivideUp(source_->row_size, chunk_size);
-  chunks_ = DivideUp(source_->rows, rows_per_chunk_) * chunks_per_row_;
-}
+    : device_(device),
+      source_(std::move(source)),
+      tiling_(*source_),
+      tiles_per_slice_(DivideUp(kSliceBytes, tiling_.max_bytes())),
+      tiles_per_chunk_(tiles_per_slice_ *
+                       SlicesPerChunk(source_->bytes(), tiles_per_slice_ * tiling_.max_bytes())),
+      slices_(DivideUp(tiling_.count(), tiles_per_slice_)),
+      chunks_(DivideUp(tiling_.count(), tiles_per_chunk_)) {}
 
 void Transfer::StartEarly() {
   if (source_->bytes() <= kLandingBytes) landing_ = device_.AcquireLanding();
@@ -32,66 +54,82 @@ void Transfer::StartEarly() {
 }
 
 void Transfer::Start(std::byte* to) {
+  to_ = to;
+  for (Chunk& chunk : chunks_) chunk.leased = false, chunk.staged_tiles = 0;
+  sent_chunks_ = 0;
   {
     std::lock_guard lock(mutex_);
-    to_ = to;
-    next_chunk_ = 0;
+    busy_.emplace();
   }
-  ShareWork([self = shared_from_this()] { self->SendChunks(); },
-            static_cast<int>(std::min<int64_t>(chunks_, StagingThreads())));
+  next_slice_ = 0;
+  // The thread that delivers takes slices too.
+  ShareWork([self = shared_from_this()] { self->SendSlices(); },
+            static_cast<int>(std::min<int64_t>(slices_ - 1, StagingThreads())));
 }
 
-void Transfer::SendChunks() {
-  std::unique_lock lock(mutex_);
-  while (!error_ && next_chunk_ < chunks_) {
-    const int64_t chunk = next_chunk_++;
-    std::byte* const to = to_;
-    ++sending_;
-    lock.unlock();
-    std::exception_ptr error;
-    try {
-      // A chunk keeps to one stream, so a second copy of it cannot overtake the first.
-      SendChunk(chunk, to, device_.side_stream(chunk));
-    } catch (...) {
-      error = std::current_exception();
-    }
-    lock.lock();
-    if (!error_) error_ = std::move(error);
-    --sending_;
+void Transfer::SendSlices() {
+  const ScopedExactFloats exact;
+  ++senders_;
+  try {
+    for (int64_t slice; !failed_ && (slice = next_slice_++) < slices_;) SendSlice(slice);
+  } catch (...) {
+    Fail(std::current_exception());
   }
-  if (sending_ == 0) changed_.notify_all();
+  --senders_;
+  // Not left to `End`, which may come only after a transfer that needs these buffers.
+  if (failed_ && senders_ == 0) DropBuffers();
 }
 
-void Transfer::SendChunk(int64_t chunk, std::byte* to, Stream stream) {
-  const int64_t row_size = source_->row_size;
-  const int64_t row = chunk / chunks_per_row_ * rows_per_chunk_, piece = chunk % chunks_per_row_;
-  const int64_t begin = row_size * piece / chunks_per_row_;
-  const int64_t end = row_size * (piece + 1) / chunks_per_row_;
-  const int64_t first = row * row_size + begin;
-  const int64_t count = std::min(rows_per_chunk_, source_->rows - row) * (end - begin);
-  device_.Send(*source_, first, count, to + first * SizeOf(source_->type), stream);
+void Transfer::DropBuffers() {
+  std::lock_guard lock(mutex_);
+  for (Chunk& chunk : chunks_) chunk.buffer.reset();
+  busy_.reset();
 }
 
-void Transfer::FinishChunks() {
-  SendChunks();
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return sending_ == 0; });
+void Transfer::SendSlice(int64_t slice) {
+  const int64_t begin = slice * tiles_per_slice_;
+  const int64_t end = std::min(begin + tiles_per_slice_, tiling_.count());
+  const int64_t number = begin / tiles_per_chunk_, chunk_begin = number * tiles_per_chunk_;
+  const int64_t chunk_end = std::min(chunk_begin + tiles_per_chunk_, tiling_.count());
+  const int64_t offset = tiling_.Offset(chunk_begin);
+  Chunk& chunk = chunks_[number];
+  if (begin == chunk_begin) {
+    chunk.buffer = device_.Lease(failed_);
+    chunk.leased = true;
+  }
+  WaitUntil([&] { return chunk.leased || failed_; });
+  if (failed_) return;
+  tiling_.Stage(begin, end, chunk.buffer->data + (tiling_.Offset(begin) - offset));
+  if ((chunk.staged_tiles += end - begin) < chunk_end - chunk_begin) return;
+  // A chunk keeps to one stream, so a second copy of it cannot overtake the first.
+  device_.Send(*chunk.buffer, to_ + offset, tiling_.Offset(chunk_end) - offset,
+               only_stream_.value_or(device_.side_stream(number)));
+  chunk.buffer.reset();
+  if (++sent_chunks_ == chunks_.size()) busy_.reset();
+}
+
+void Transfer::FinishSlices() {
+  SendSlices();
+  WaitUntil([this] { return senders_ == 0; });
+  std::lock_guard lock(mutex_);
   if (error_) std::rethrow_exception(error_);
 }
 
 void Transfer::Route(std::byte* out, Stream stream) {
   if (!landing_) {
-    // Waking workers and ordering streams would take longer than one chunk does.
-    if (chunks_ == 1) return SendChunk(0, out, stream);
-    device_.Fork(stream);
+    if (chunks_.size() == 1) {
+      only_stream_ = stream;
+    } else {
+      device_.Fork(stream);
+    }
     Start(out);
   }
-  FinishChunks();
-  if (source_->Revise()) {
-    Start(landing_ ? landing_->data : out);
-    FinishChunks();
+  FinishSlices();
+  if (const ScopedExactFloats exact; source_->Revise()) {
+    Start(to_);
+    FinishSlices();
   }
-  device_.Join(stream);
+  if (!only_stream_) device_.Join(stream);
   if (landing_) device_.EmptyLanding(*landing_, out, source_->bytes(), stream);
 }
 
@@ -105,26 +143,35 @@ void Transfer::Deliver(void* out, int64_t bytes, Stream stream) {
     if (bytes != source_->bytes()) throw std::logic_error("the upload does not fit its result");
     Route(static_cast<std::byte*>(out), stream);
   } catch (...) {
-    End(std::current_exception());
+    Fail(std::current_exception());
+    End();
     throw;
   }
-  End(nullptr);
+  End();
 }
 
-void Transfer::End(std::exception_ptr error) {
-  std::unique_lock lock(mutex_);
-  error_ = std::move(error);
-  changed_.wait(lock, [this] { return sending_ == 0; });
-  // Queued copies must not outlive our hold on the memory that they write.
-  if (error_) device_.Drain();
+void Transfer::Fail(std::exception_ptr error) {
+  std::lock_guard lock(mutex_);
+  if (!error_) error_ = std::move(error);
+  failed_ = true;
+}
+
+void Transfer::End() {
+  if (failed_) {
+    WaitUntil([this] { return senders_ == 0; });
+    DropBuffers();
+    // Queued copies must not outlive our hold on the memory that they write.
+    device_.Drain();
+  }
   if (landing_) device_.ReleaseLanding(*landing_);
+  std::lock_guard lock(mutex_);
   state_ = State::kOver;
-  changed_.notify_all();
+  over_.notify_all();
 }
 
 bool Transfer::AwaitDelivery(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_for(lock, timeout, [this] { return state_ == State::kOver; })) return false;
+  if (!over_.wait_for(lock, timeout, [this] { return state_ == State::kOver; })) return false;
   if (error_) std::rethrow_exception(error_);
   return true;
 }
@@ -132,14 +179,12 @@ bool Transfer::AwaitDelivery(std::chrono::milliseconds timeout) {
 void Transfer::Cancel() {
   std::unique_lock lock(mutex_);
   if (state_ == State::kOver) return;
-  const auto cancelled = std::make_exception_ptr(std::runtime_error("the upload was cancelled"));
-  if (state_ == State::kWaiting) {
-    state_ = State::kDelivering;
-    lock.unlock();
-    return End(cancelled);
-  }
-  if (!error_) error_ = cancelled;
-  changed_.wait(lock, [this] { return state_ == State::kOver; });
+  const bool waiting = std::exchange(state_, State::kDelivering) == State::kWaiting;
+  lock.unlock();
+  Fail(std::make_exception_ptr(std::runtime_error("the upload was cancelled")));
+  if (waiting) return End();
+  lock.lock();
+  over_.wait(lock, [this] { return state_ == State::kOver; });
 }
 
 }  // namespace qdp

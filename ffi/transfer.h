@@ -1,6 +1,7 @@
-// One source on its way to one device buffer, chunk by chunk.
+// One source on its way to one device buffer.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -9,12 +10,17 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "device.h"
 #include "source.h"
+#include "stats.h"
+#include "tiling.h"
 
 namespace qdp {
 
+// Each copy costs the bus some microseconds, so a chunk, which is one pinned buffer and one copy,
+// is large. Threads fill it together, a slice each, so that the bus does not wait for the first.
 class Transfer : public std::enable_shared_from_this<Transfer> {
  public:
   Transfer(Device& device, std::unique_ptr<Source> source);
@@ -36,26 +42,42 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
  private:
   enum class State { kWaiting, kDelivering, kOver };
 
+  struct Chunk {
+    PinnedPool::Lease buffer;
+    std::atomic<bool> leased{false};
+    std::atomic<int64_t> staged_tiles{0};
+  };
+
   void Start(std::byte* to);
-  void SendChunks();
-  void SendChunk(int64_t chunk, std::byte* to, Stream stream);
-  void FinishChunks();
+  void SendSlices();
+  void SendSlice(int64_t slice);
+  void DropBuffers();
+  void FinishSlices();
   void Route(std::byte* out, Stream stream);
-  void End(std::exception_ptr error);
+  void Fail(std::exception_ptr error);
+  void End();
 
   Device& device_;
   const std::unique_ptr<Source> source_;
-  int64_t rows_per_chunk_;
-  int64_t chunks_per_row_;
-  int64_t chunks_;
+  const Tiling tiling_;
+  const int64_t tiles_per_slice_;
+  const int64_t tiles_per_chunk_;
+  const int64_t slices_;
+  std::vector<Chunk> chunks_;
   std::optional<Landing> landing_;
+  std::optional<Stream> only_stream_;
+  std::optional<Busy> busy_;
+  std::byte* to_ = nullptr;
+
+  // Slices are claimed without a lock, on which threads would fall asleep.
+  std::atomic<int64_t> next_slice_{0};
+  std::atomic<size_t> sent_chunks_{0};
+  std::atomic<int> senders_{0};
+  std::atomic<bool> failed_{false};
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable over_;
   State state_ = State::kWaiting;
-  std::byte* to_ = nullptr;
-  int64_t next_chunk_ = 0;
-  int sending_ = 0;
   std::exception_ptr error_;
 };
 

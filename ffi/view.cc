@@ -7,7 +7,7 @@
 namespace qdp {
 namespace {
 
-constexpr int64_t kTileBytes = 4096;
+constexpr int64_t kPackedBytes = 4096;
 
 // Few enough that their cache lines stay put while a column-major array is read row after row.
 constexpr int64_t kColumnsAtOnce = 16;
@@ -43,11 +43,15 @@ View::View(const std::byte* data, Type type, bool swapped, const std::vector<Axi
   if (axes_.empty()) axes_.push_back({1, element_size_});
 }
 
+bool View::IsColumnMajor() const {
+  return axes_.size() == 2 &&
+         std::abs(axes_[1].stride) > std::max(element_size_, std::abs(axes_[0].stride));
+}
+
 void View::Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t shift) const {
   const Cast cast = FindCast(type_, to);
   const int64_t out_size = SizeOf(to);
   const Axis last = axes_.back();
-  const bool column_major = axes_.size() == 2 && std::abs(axes_[0].stride) < std::abs(last.stride);
   while (count > 0) {
     const std::byte* from = data_ + shift;
     int64_t rest = first;
@@ -56,7 +60,7 @@ void View::Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t s
       rest /= axis->size;
     }
     int64_t done = std::min(count, last.size - first % last.size);
-    if (column_major && done == last.size) {
+    if (IsColumnMajor() && done == last.size) {
       const int64_t rows = count / last.size;
       for (int64_t column = 0; column < last.size; column += kColumnsAtOnce) {
         for (int64_t row = 0; row < rows; ++row) {
@@ -80,8 +84,8 @@ void View::ReadRun(const std::byte* from, int64_t count, Cast cast, int64_t out_
   const int64_t stride = axes_.back().stride;
   if (stride == element_size_ && !swapped_) return cast(from, out, count);
   const int log_size = __builtin_ctzll(element_size_);
-  const int64_t tile_size = kTileBytes >> log_size;
-  alignas(64) std::byte tile[kTileBytes];
+  const int64_t tile_size = kPackedBytes >> log_size;
+  alignas(64) std::byte tile[kPackedBytes];
   for (int64_t done = 0; done < count; done += tile_size) {
     const int64_t size = std::min(tile_size, count - done);
     kPack[log_size](from + done * stride, stride, size, tile);

@@ -22,6 +22,8 @@ class View {
   Type type() const { return type_; }
   int64_t size() const { return size_; }
 
+  bool IsColumnMajor() const;
+
   // Writes elements [first, first + count), in row-major order, to `out` as type `to`.
   // `shift` moves the whole view by that many bytes.
   void Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t shift = 0) const;

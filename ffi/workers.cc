@@ -15,7 +15,7 @@
 namespace qdp {
 namespace {
 
-// One thread stages about 8 GB/s, and float64 needs twice the rate of the bus.
+// One thread reads about 8 GB/s, and float64 needs twice the rate of the bus.
 constexpr int kMaxThreads = 16;
 
 int UsableCores() {

@@ -17,6 +17,7 @@ from qdp_jax._narrowing import Narrowing, scaled
 from qdp_jax._plan import Plan
 from qdp_jax._upload import shipment
 from qdp_jax._upload.arrays import assemble, shard_indices
+from qdp_jax._upload.mailbox import read_scalar
 from qdp_jax._upload.parts import Part, RowStream
 from qdp_jax._upload.shipment import Order, Parcel
 
@@ -131,7 +132,7 @@ class _Verdicts:
     def settle(self, keep: int) -> None:
         while len(self.pending) > keep:
             first_invalid, part = self.pending.popleft()
-            if self.error is None and (offset := int(jax.device_get(first_invalid))) >= 0:
+            if self.error is None and (offset := read_scalar(first_invalid)) >= 0:
                 self.error = self._job.error(part.rows[offset], part.row(part.rows[offset]))
         if self.error is not None and self._raise_at_once:
             raise self.error

@@ -68,6 +68,19 @@ def release(mailbox: Mailbox, device: jax.Device) -> None:
     _free[device].append(mailbox)
 
 
+def read_scalar(scalar: jax.Array) -> int:
+    """`int(scalar)`. JAX's own copy from a GPU passes through threads that take long to wake."""
+    (device, *others) = scalar.devices()
+    known = _free[device][-1:]
+    if others or not known or known[0].array.is_deleted():
+        return int(scalar)
+    value = np.empty((), scalar.dtype)
+    address = scalar.block_until_ready().unsafe_buffer_pointer()
+    read = native.library().qdp_read_back
+    native.check(read(known[0].address, value.ctypes.data, address, value.nbytes))
+    return int(value)
+
+
 def handler_problem(device: jax.Device) -> str | None:
     """Why the handlers cannot run on this device, or None once one has run there."""
     if device not in _problems:

@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "qdp_post": (c_int, [c_void_p, c_void_p, c_int64, c_int64, c_int, c_int, c_bool]),
     "qdp_await_delivery": (c_int, [c_void_p, c_int]),
     "qdp_withdraw": (c_int, [c_void_p]),
+    "qdp_read_back": (c_int, [c_void_p, c_void_p, c_void_p, c_int64]),
     "qdp_add_table": (c_int, [c_int32, c_int64, c_int64, c_void_p]),
     "qdp_remove_table": (c_int, [c_int32]),
     "qdp_stats": (None, [c_void_p]),

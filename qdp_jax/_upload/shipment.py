@@ -13,8 +13,9 @@ from jax.profiler import TraceAnnotation
 from qdp_jax._narrowing import Narrowing, narrow
 from qdp_jax._upload import mailbox, native, stats
 
-# Below this many bytes of input, NumPy and jax.device_put are as fast; docs/upload.md has figures.
-DIRECT_BYTES = 1 << 20
+# Below this many bytes of input the handler gains too little to pay for its set-up, and for
+# compiling `upload` at each new shape. docs/upload.md has the figures.
+DIRECT_BYTES = 64 << 10
 # The size of a landing buffer in ffi/device.h: what can be copied while earlier kernels run.
 PART_BYTES = 64 << 20
 _POLL_MILLISECONDS = 50

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-# The least and the greatest chunk of ffi/, in float32 values.
-SMALL_CHUNK, LARGE_CHUNK = 1 << 16, 1 << 19
+# The units that ffi/ cuts a transfer into, in float32 values.
+TILE, SLICE, SMALL_CHUNK, LARGE_CHUNK = 1 << 12, 1 << 16, 1 << 18, 1 << 21
 
 
 def random(*shape, dtype=np.float64, seed=0):

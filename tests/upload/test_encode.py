@@ -42,7 +42,7 @@ def test_chunks_change_nothing(staged, shape):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
-@pytest.mark.parametrize("width", [2, 3 * SMALL_CHUNK])
+@pytest.mark.parametrize("width", [2, 5000, SMALL_CHUNK + 1])
 def test_rows_beyond_float32(route, width, dtype):
     x = random(8, width, dtype=dtype)
     x[1, width // 2 :] = 0

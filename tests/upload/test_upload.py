@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import qdp_jax
 from qdp_jax._upload import shipment
-from tests.upload.common import LARGE_CHUNK, LAYOUTS, SMALL_CHUNK, cpu_sharding, random
+from tests.upload.common import LARGE_CHUNK, LAYOUTS, SLICE, SMALL_CHUNK, TILE, cpu_sharding, random
 
 KINDS = [
     ["bool"],
@@ -41,10 +41,9 @@ def test_only_small_inputs_bypass_the_handler():
 @pytest.mark.parametrize("step", [-1, 0, 1])
 def test_sizes_on_both_sides_of_each_boundary(staged, step):
     for shape in [
-        (SMALL_CHUNK + step,),
-        (3, SMALL_CHUNK + step),
+        *[(*rows, size + step) for size in (TILE, SLICE, SMALL_CHUNK) for rows in [(), (3,)]],
         (2 * (SMALL_CHUNK // 3) + step, 3),
-        (33, LARGE_CHUNK + step),
+        (9, LARGE_CHUNK + step),
         (shipment.PART_BYTES // 4 + step,),
     ]:
         x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)

@@ -128,9 +128,9 @@ void FailedSetUpCanBeRetried() {
 }
 
 void SizesAroundChunks(Gpu& gpu) {
-  const int64_t chunk = kMinChunkBytes / sizeof(float);
+  const int64_t chunk = (1 << 20) / sizeof(float);
   for (bool early : {false, true}) {
-    for (int64_t size : {chunk - 1, chunk, chunk + 1, 2 * chunk + 1}) {
+    for (int64_t size : {kTileBytes / 4 + 1, chunk - 1, chunk, chunk + 1}) {
       RoundTrip(gpu, {size, 1}, early);
       RoundTrip(gpu, {2, size}, early);
     }
@@ -154,7 +154,7 @@ void ExtremeRowsInPiecesAreSentTwice(Gpu& gpu) {
 void EarlyCopiesDoNotWaitForKernels(Gpu& gpu) {
   std::promise<void> finish;
   fake::Launch(gpu.stream, [finished = finish.get_future().share()] { finished.wait(); });
-  // With few cores these are more chunks than pinned buffers, so copies must be completing.
+  // These are more chunks than pinned buffers, so copies must be completing.
   std::vector<Rows> rows;
   std::vector<std::unique_ptr<Upload>> uploads;
   for (int i = 0; i < kMaxLandings; ++i) {
@@ -189,13 +189,13 @@ void FailuresLeaveThePipelineWorking(Gpu& gpu) {
     for (int successes : {0, 1}) {
       for (bool early : {false, true}) {
         fake::FailOnce(call, successes);
-        REQUIRE(Throws("injected", [&] { RoundTrip(gpu, {4, 65536}, early); }));
-        RoundTrip(gpu, {4, 65536}, early);
+        REQUIRE(Throws("injected", [&] { RoundTrip(gpu, {5, 65536}, early); }));
+        RoundTrip(gpu, {5, 65536}, early);
       }
     }
   }
   fake::FailOnce("cuMemcpyDtoDAsync_v2", 0);
-  REQUIRE(Throws("injected", [&] { RoundTrip(gpu, {4, 65536}, true); }));
+  REQUIRE(Throws("injected", [&] { RoundTrip(gpu, {5, 65536}, true); }));
 }
 
 void Withdrawn(Gpu& gpu, bool early, bool while_delivering) {
