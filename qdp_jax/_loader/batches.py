@@ -4,12 +4,12 @@ import bisect
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from qdp_jax._loader.order import Shuffle
-from qdp_jax._readers import Block, Source, threads
+from qdp_jax._readers import Block, Cutter, Source, threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,31 +51,9 @@ def host_batches(
     else:
         blocks = threads.run_ahead(_shuffled(source, batching, shuffle, epoch, start), 1)
     with contextlib.closing(blocks):
-        cutter = _Cutter(blocks)
+        cutter = Cutter(blocks)
         for batch in range(first_batch, len(batching)):
             yield list(cutter.take(sum(map(len, batching.own_rows[batching.size(batch)]))))
-
-
-def cut(blocks: Iterable[Block], start: int, count: int) -> Iterator[Block]:
-    for block in blocks:
-        if start < len(block.rows) and start + count > 0:
-            yield block.take(slice(max(start, 0), start + count))
-        start -= len(block.rows)
-
-
-class _Cutter:
-    """Hands out consecutive rows of a stream of blocks, without copying them."""
-
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self._blocks = blocks
-        self._rest: Block | None = None
-
-    def take(self, count: int) -> Iterator[Block]:
-        while count:
-            block = next(self._blocks) if self._rest is None else self._rest
-            self._rest = block.take(slice(count, None)) if count < len(block.rows) else None
-            yield block.take(slice(count))
-            count -= min(count, len(block.rows))
 
 
 def _shuffled(
@@ -85,7 +63,7 @@ def _shuffled(
     bounds = shuffle.window_starts
     first = bisect.bisect_right(bounds, start) - 1
     with contextlib.closing(source.blocks(shuffle.stream(epoch, bounds[first]))) as blocks:
-        cutter = _Cutter(blocks)
+        cutter = Cutter(blocks)
         for index, (begin, end) in enumerate(itertools.pairwise(bounds[first:]), first):
             order = shuffle.window(epoch, index)
             places = batching.places(max(start, begin), end)

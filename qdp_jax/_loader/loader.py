@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator, Iterator, Mapping
+import itertools
+import warnings
+from collections.abc import Generator, Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _checks, _encode_source, _host
-from qdp_jax._job import EncodingLike, default_device
+from qdp_jax import _checks, _encode_source, _placement
+from qdp_jax._job import EncodingLike, InvalidRowError, Job, default_device
 from qdp_jax._loader import order, state
-from qdp_jax._loader.batches import Batching, cut, host_batches
+from qdp_jax._loader.batches import Batching, host_batches
 from qdp_jax._plan import Plan
 from qdp_jax._readers import Block, Columns, threads
 
@@ -72,7 +74,7 @@ class Loader:
         if shuffle_buffer is not None:
             shuffle_buffer = _checks.whole_number("shuffle_buffer", shuffle_buffer, 1)
         is_column = isinstance(labels, str | int | np.integer)
-        self._source, self._job = _encode_source.open_job(
+        self._source, job = _encode_source.open_job(
             source,
             encoding,
             num_qubits=num_qubits,
@@ -97,23 +99,20 @@ class Loader:
 
         self._drop_last = bool(drop_last)
         rows -= rows % batch_size if drop_last else 0
-        if isinstance(device, Sharding) and not _encode_source.divides(batch_size, device):
+        if not _encode_source.divides(batch_size, device):
             raise ValueError(f"`batch_size` must divide evenly over {device}, got {batch_size}.")
-        # By the size of a batch.
-        self._devices = dict.fromkeys({min(batch_size, rows), rows % batch_size} - {0}, device)
-        for size in self._devices:
-            if isinstance(device, Sharding) and not _encode_source.divides(size, device):
-                self._devices[size] = _encode_source.with_whole_rows(device, size)
-            self._job.require_memory(size, self._devices[size])
-        own_rows = {size: _own_rows(size, where) for size, where in self._devices.items()}
+        self._targets = {}  # By the size of a batch.
+        for size in {min(batch_size, rows), rows % batch_size} - {0}:
+            self._targets[size] = _target(size, job, device)
+        own_rows = {
+            size: _encode_source.own_rows(size, to) for size, (_, to) in self._targets.items()
+        }
         self._batching = Batching(rows, batch_size, own_rows)
         self._place = _Place()
         # JAX keeps these settings for each thread, and batches are encoded on another.
         self._x64 = jax.config.read("jax_enable_x64")
         self._default_device = default_device()
-        # Devices that share states work together, and would deadlock with the caller's own
-        # collectives unless one thread starts both.
-        self._encodes_ahead = not _encode_source.splits_states(device)
+        self._encodes_ahead = not _has_collectives(job, device)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -156,43 +155,50 @@ class Loader:
                     yield self._encode(blocks, self._batching.size(index))
 
         batches = host_batches(self._source, self._batching, self._shuffle, epoch, first_batch)
-        if self._prefetch and self._encodes_ahead:
+        if not self._prefetch:
+            return encode_all(batches)
+        if self._encodes_ahead:
             return threads.run_ahead(encode_all(batches), self._prefetch)
-        return encode_all(batches)
+        return encode_all(threads.run_ahead(batches, self._prefetch))
 
     def _encode(self, blocks: list[Block], size: int) -> Any:
-        device, job = self._devices[size], self._job
-
-        def read(rows: range) -> Iterator[np.ndarray]:
-            own = self._batching.own_rows[size]
-            start = sum(len(before) for before in own if before.start < rows.start)
-            return (block.features for block in cut(blocks, start, len(rows)))
-
-        def row_of(place: int) -> int:
-            places = (p for own in self._batching.own_rows[size] for p in own)
-            rows = (row for block in blocks for row in block.rows)
-            return next(int(row) for p, row in zip(places, rows, strict=True) if p == place)
-
-        with (
-            jax.enable_x64(self._x64),
-            jax.default_device(self._default_device),
-            _encode_source.naming_rows(self._source, row_of),
-        ):
-            if isinstance(device, Sharding):
-                if isinstance(job.function, Plan) and not self._encodes_ahead:
-                    # The last batch can have a sharding of its own.
-                    plan = job.function._replace(out_sharding=device)
-                    job = dataclasses.replace(job, function=plan)
-                states = _encode_source.encode_shards(read, size, job, device)
-            else:
-                states = _host.encode_blocks(read(range(size)), size, job, device)
+        own = self._batching.own_rows[size]
+        try:
+            with jax.enable_x64(self._x64), jax.default_device(self._default_device):
+                states = _encode_source.encode_own(blocks, own, size, *self._targets[size])
+        except InvalidRowError as error:
+            rows = itertools.chain.from_iterable(block.rows for block in blocks)
+            row = dict(zip(itertools.chain(*own), rows, strict=True)).get(error.row)
+            if row is None:
+                raise InvalidRowError(f"{error.row} of the batch", error.reason) from None
+            raise _encode_source.located(error, self._source, int(row)) from None
         if self._labels is not None:
             return states, self._labels[np.concatenate([block.rows for block in blocks])]
         labels = [block.labels for block in blocks if block.labels is not None]
         return (states, np.concatenate(labels)) if labels else states
 
 
-def _own_rows(size: int, device: Any) -> list[range]:
-    if not isinstance(device, Sharding):
-        return [range(size)]
-    return sorted({*_encode_source.local_rows(size, device).values()}, key=lambda rows: rows.start)
+def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
+    """How and where a batch of this size is encoded. Rows that do not divide are not split."""
+    if not _encode_source.divides(size, device):
+        problem = f"The last batch, of {size} rows, does not divide evenly over the devices"
+        if not isinstance(device, NamedSharding):
+            raise ValueError(f"{problem}. Pass a NamedSharding, or drop_last=True.")
+        warnings.warn(
+            f"{problem}, so each gets all of its rows. Pass drop_last=True to leave it out.",
+            stacklevel=3,
+        )
+        device = device.update(spec=PartitionSpec(None, *device.spec[1:]))
+        if isinstance(job.function, Plan) and job.function.out_sharding is not None:
+            job = dataclasses.replace(job, function=job.function._replace(out_sharding=device))
+    job.require_memory(size, device)
+    return job, device
+
+
+def _has_collectives(job: Job, device: Any) -> bool:
+    """Those can deadlock with the caller's own, unless one thread starts them all."""
+    if isinstance(job.function, Plan) and job.function.out_sharding is not None:
+        return True
+    # Processes agree on whether a row is invalid.
+    agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
+    return agrees or _placement.pieces(device, 2) > 1

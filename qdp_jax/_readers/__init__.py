@@ -4,12 +4,13 @@
 and decodes them on threads. pyarrow is imported only once a file or table is opened.
 """
 
-from qdp_jax._readers.reader import Block, Columns, Selection
+from qdp_jax._readers.reader import Block, Columns, Cutter, Selection
 from qdp_jax._readers.source import Source, is_file_or_table, open_source, read, vector_as_array
 
 __all__ = [
     "Block",
     "Columns",
+    "Cutter",
     "Selection",
     "Source",
     "is_file_or_table",

@@ -13,6 +13,7 @@ import numpy as np
 Columns: TypeAlias = str | int | Iterable[str | int] | None
 
 MAX_WIDTH = 2**30  # The largest state that one device holds.
+MAX_COLUMNS = 2**21
 MAX_VALUES = 2**46
 BLOCK_BYTES = 32 * 2**20
 
@@ -31,6 +32,21 @@ class Block(NamedTuple):
     def take(self, index: Any) -> "Block":
         labels = None if self.labels is None else self.labels[index]
         return Block(self.rows[index], self.features[index], labels)
+
+
+class Cutter:
+    """Hands out consecutive rows of a stream of blocks, without copying them."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        self._blocks = blocks
+        self._rest: Block | None = None
+
+    def take(self, count: int) -> Iterator[Block]:
+        while count:
+            block = next(self._blocks) if self._rest is None else self._rest
+            self._rest = block.take(slice(count, None)) if count < len(block.rows) else None
+            yield block.take(slice(count))
+            count -= min(count, len(block.rows))
 
 
 @dataclasses.dataclass(frozen=True)

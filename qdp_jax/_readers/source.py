@@ -31,7 +31,7 @@ class Source:
     def __init__(self, readers: Sequence[tuple[str, Reader]], *failures: type[Exception]) -> None:
         """Readers of files come with the `failures` that mean bad bytes."""
         self._readers, self._failures = readers, failures
-        self.is_files = bool(failures)
+        self.file_names = [name for name, _ in readers] if failures else []
         self.name, first = readers[0]
         for name, reader in readers:
             _check_alike(self.name, first, name, reader)

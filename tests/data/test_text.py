@@ -107,6 +107,9 @@ def test_small_files(saved, content, expected):
         ("a\tb\n1,234\t5\n", "'1,234' is ambiguous.*thousands"),
         ("a;b\n1.234;5\n", "'1.234' is ambiguous.*thousands"),
         ('"a","b"\n"1",2,3\n"2",4,5\n', "line 1 has 2 cells, but the rows below it have 3"),
+        ("#DIV/0!,2\n3,4\n", "row 0 of column '#0' holds '#DIV/0!'"),
+        ("#7,2\n3,4\n", "line 1 is ambiguous"),
+        ("5.1*\n3\n4\n", "line 1 is ambiguous"),
         ("just some words\n", "no rows"),
         (" \n\n", "no rows"),
         (b"PK\x03\x04\x14\x00\x00\x00", "not text"),
@@ -120,6 +123,12 @@ def test_refusals_name_the_cause(saved, content, message):
 def test_naming_a_column_settles_a_header_of_numbers(saved):
     assert read(saved("0,1,2\n0.5,0.25,4\n"), columns=["2", "0"]).tolist() == [[4, 0.5]]
     assert read(saved("id,2019\n1,5\n2,6\n"), columns="2019").tolist() == [[5], [6]]
+
+
+def test_naming_a_lone_column_settles_its_decimal_commas(saved):
+    assert read(saved("x\n1,5\n2\n2,25\n"), columns="x").tolist() == [[1.5], [2], [2.25]]
+    with pytest.raises(ValueError, match="line 1 has 2 cells"):
+        read(saved("a,b\n1,2,3\n4,5,6\n"), columns="a")
 
 
 def test_nan_is_not_a_null(saved):

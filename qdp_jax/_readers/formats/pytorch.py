@@ -3,7 +3,6 @@
 import functools
 import io
 import pickle
-import zipfile
 from typing import Any
 
 import numpy as np
@@ -21,11 +20,11 @@ def open_file(file: File, selection: Selection) -> Reader:
     except ImportError as error:
         raise ImportError(f"Reading {file.name} needs PyTorch: install qdp-jax[torch].") from error
 
-    is_mapped = file.is_local and zipfile.is_zipfile(file.path)
     source: Any = file.path
-    if not is_mapped:
-        check_fits_memory(file.size, "loading it")
-        with file.open() as handle:
+    with file.open() as handle:
+        is_mapped = file.is_local and handle.read_at(2, 0) == b"PK"  # The older format is no zip.
+        if not is_mapped:
+            check_fits_memory(file.size, "loading it")
             source = io.BytesIO(handle.read())
     try:
         saved = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)

@@ -11,11 +11,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from qdp_jax._readers.reader import Refusal, quoted
+from qdp_jax._readers.reader import MAX_COLUMNS, Refusal, quoted
 from qdp_jax._readers.text.numbers import is_value
 
-MAX_COLUMNS = 2**21
-_DELIMITERS = "\t;,| "
+_DELIMITERS = "\t;|, "
 _ONE_NUMBER = re.compile(r"[-+]?[0-9]+(,[0-9]+|( [0-9]{3})+([.,][0-9]+)?)?")
 _NAME_A_COLUMN = "If it is the header, choose `columns` or `labels` by name."
 
@@ -44,12 +43,24 @@ class _Record(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        return bool(self.cells) and self.cells[0].startswith("#") and not is_value(self.cells[0])
+        first = self.cells[0] if self.cells else ""
+        has_values = any(map(is_value, self.cells)) if first.startswith("#") else True
+        return first.startswith("# ") or not has_values
 
 
 def find(lines: Sequence[str], wanted: Collection[str], is_tsv: bool) -> Layout:
     """The layout of a file that starts with `lines`. Its header has the `wanted` names, if any."""
-    delimiter, records = _split(lines, is_tsv)
+    delimiter, records = _split(lines)
+    return _find(lines, delimiter, records, wanted, is_tsv)
+
+
+def _find(
+    lines: Sequence[str],
+    delimiter: str,
+    records: list[_Record],
+    wanted: Collection[str],
+    is_tsv: bool,
+) -> Layout:
     written = [record for record in records if record.filled and not record.is_comment]
     if not written:
         raise Refusal("it has no rows.")
@@ -67,6 +78,10 @@ def find(lines: Sequence[str], wanted: Collection[str], is_tsv: bool) -> Layout:
     first = next(filter(is_row, written), None)
     above = list(itertools.takewhile(lambda record: record is not first, records))
     header = _named_header([*above, first] if first else above, wanted)
+    if header is not None and len(header.cells) < width:
+        if len(header.cells) == 1 and delimiter == "," and _could_be_numbers(lines, body):
+            return _find(lines, ";", _records(lines, ";"), wanted, is_tsv)
+        raise _misfit(header, body[0])
     if header is None:
         header = _header_above(above, width, is_numeric)
     if header is None and first is not None:
@@ -88,30 +103,30 @@ def find(lines: Sequence[str], wanted: Collection[str], is_tsv: bool) -> Layout:
     return Layout(delimiter, top.line - 1, [f"#{i}" for i in range(width)], is_numeric)
 
 
-def _split(lines: Sequence[str], is_tsv: bool) -> tuple[str, list[_Record]]:
-    """Splits by the delimiter that leaves the most text in numbers."""
-    text = "".join(lines)
-    if "\0" in text:
+def _split(lines: Sequence[str]) -> tuple[str, list[_Record]]:
+    """Splits by the delimiter that leaves the most digits in numbers."""
+    if any("\0" in line for line in lines):
         raise Refusal("it is not text. Check its suffix, or save it as UTF-8.")
+    counts = {mark: max((line.count(mark) for line in lines), default=0) for mark in _DELIMITERS}
+    if (most := max(counts.values())) >= MAX_COLUMNS:
+        raise Refusal(f"a line can have at most 2**21 cells, got {most + 1:,}.")
     if declared := re.fullmatch(r'"?sep=([\t;,| ])"?[\t;,|]*\s*', lines[0] if lines else ""):
         return declared[1], _records(["\n", *lines[1:]], declared[1])
-    best, best_score = None, -1
-    for delimiter in _DELIMITERS:
-        if (count := max((line.count(delimiter) for line in lines), default=0)) >= MAX_COLUMNS:
-            raise Refusal(f"a line can have at most 2**21 cells, got {count + 1:,}.")
-        records = _records(lines, delimiter) if count else []
-        values = [[cell for cell in record.cells if is_value(cell)] for record in records]
-        rows = list(itertools.compress(records, values))
-        if delimiter != " ":
-            rows = rows or [record for record in records if record.filled]
-        # Spaces also pad the cells of a single column.
-        is_split = any(record.extent > 1 for record in rows) or delimiter != " "
-        if rows and is_split and _commonest_length(rows) > 1:
-            score = sum(len(cell) for cells in values for cell in cells)
-            if score > best_score:
-                best, best_score = (delimiter, records), score
-    default = "\t" if is_tsv else ","
-    return best or (default, _records(lines, default))
+    splits = {mark: _records(lines, mark) for mark in _DELIMITERS if counts[mark] or mark == ","}
+    return max(splits.items(), key=lambda split: _score(*split))
+
+
+def _score(delimiter: str, records: list[_Record]) -> int:
+    written = [record for record in records if record.filled and not record.is_comment]
+    values = [[cell for cell in record.cells if is_value(cell)] for record in written]
+    if delimiter == " ":  # Spaces also part the words of a title, and pad a single column.
+        pairs = zip(values, written, strict=True)
+        values = [found if 2 * len(found) > len(r.filled) > 1 else [] for found, r in pairs]
+    rows = list(itertools.compress(written, values)) or written
+    # A single column is split by commas, of which it has none.
+    if delimiter != "," and (not rows or _commonest_length(rows) == 1):
+        return -1
+    return len(re.sub("[^0-9]", "", "".join(itertools.chain(*values))))
 
 
 def _records(lines: Sequence[str], delimiter: str) -> list[_Record]:
@@ -157,7 +172,10 @@ def _header_above(above: list[_Record], width: int, is_numeric: list[bool]) -> _
         is_candidate = len(record.cells) >= width and not is_title and not is_remark
         if is_candidate and (header is None or len(record.filled) > len(header.filled)):
             header = record
-    if header is None or not any(map(is_value, itertools.compress(header.cells, is_numeric))):
+    over_numbers = list(itertools.compress(header.cells if header else (), is_numeric))
+    # Over a lone column of numbers, nothing else tells a name from a number with a blemish.
+    is_blemished = len(over_numbers) == 1 and re.fullmatch(r"\W*\d[\W\d]*", over_numbers[0])
+    if header is None or not (is_blemished or any(map(is_value, over_numbers))):
         return header
     if header.is_comment:
         return None
@@ -197,15 +215,21 @@ def _check_headerless(
     """Refuses a file whose rows may have been split otherwise than its header was."""
     last = above[-1] if above and above[-1].filled and not above[-1].is_comment else None
     if last is not None and len(last.filled) > 1 and delimiter != " ":
-        raise Refusal(
-            f"line {last.line} has {last.extent} cells, but the rows below it have "
-            f"{body[0].extent}. If it is the header, name every column. If it is a title, put "
-            "an empty line after it."
-        )
-    rows = [lines[record.line - 1].strip() for record in body]
+        raise _misfit(last, body[0])
     is_split = delimiter in ", " and body[0].extent > 1
-    if is_split and (last is not None or is_tsv) and all(map(_ONE_NUMBER.fullmatch, rows)):
+    if is_split and (last is not None or is_tsv) and _could_be_numbers(lines, body):
         raise Refusal(
-            f"line {body[0].line} is ambiguous: {quoted(rows[0])} could be one number or "
-            "several. Name every column in a header, or write decimals with a point."
+            f"line {body[0].line} is ambiguous: {quoted(lines[body[0].line - 1].strip())} could "
+            "be one number or several. Name every column in a header, and choose `columns` by name."
         )
+
+
+def _could_be_numbers(lines: Sequence[str], body: list[_Record]) -> bool:
+    return all(_ONE_NUMBER.fullmatch(lines[record.line - 1].strip()) for record in body)
+
+
+def _misfit(header: _Record, row: _Record) -> Refusal:
+    return Refusal(
+        f"line {header.line} has {header.extent} cells, but the rows below it have {row.extent}. "
+        "If it is the header, name every column. If it is a title, put an empty line after it."
+    )

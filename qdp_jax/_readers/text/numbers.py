@@ -18,7 +18,10 @@ _DECIMAL = {
     ",": f"{_SIGN}[0-9]*,[0-9]+{_EXPONENT}",
 }
 _UNMARKED = f"{_SIGN}(?:[0-9]+{_EXPONENT}|(?i:nan|inf|infinity))"
-_NUMBER = re.compile("|".join([_UNMARKED, *_DECIMAL.values(), "(?i:true|false)"]))
+_SPREADSHEET_ERROR = "#[A-Z/0]+[!?]"
+_NUMBER = re.compile(
+    "|".join([_UNMARKED, *_DECIMAL.values(), "(?i:true|false)", _SPREADSHEET_ERROR])
+)
 
 
 class BadCells(Exception):
@@ -27,7 +30,7 @@ class BadCells(Exception):
 
 
 def is_value(cell: str) -> bool:
-    """Whether a cell is a number, with either decimal mark, or a word for a missing one."""
+    """Whether a cell is a number, with either decimal mark, or stands in for one."""
     return bool(cell) and (cell in NULLS or _NUMBER.fullmatch(cell) is not None)
 
 

@@ -1,0 +1,142 @@
+"""From a file in a warm page cache to finished states, against Mahout QDP."""
+
+import functools
+import importlib.util
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import qdp_jax
+from benchmarks.timing import wall_ms
+
+Row = dict[str, Any]
+FORMATS = ("parquet", "arrow", "npy")
+BATCH_SIZE = 64
+
+
+def run(quick: bool) -> Iterator[Row]:
+    x = np.random.default_rng(0).random((256, 2**8) if quick else (1024, 2**16))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [pathlib.Path(folder, f"x.{suffix}") for suffix in FORMATS]
+        for path in paths:
+            write(path, x)
+            yield from _against_mahout(path, x)
+        for path in paths:
+            yield from _beside_training(path, x, step_ms=1 if quick else 10)
+
+
+def write(path: pathlib.Path, x: np.ndarray, repeats: int = 1) -> None:
+    """Writes `x` so many times over, with pyarrow's defaults and a batch to a row group."""
+    table = pa.table({"x": pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1])})
+    if path.suffix == ".npy":
+        np.lib.format.open_memmap(path, "w+", x.dtype, (repeats * len(x), x.shape[1])).reshape(
+            repeats, *x.shape
+        )[:] = x
+        return
+    opener = pq.ParquetWriter if path.suffix == ".parquet" else pa.ipc.new_file
+    with opener(str(path), table.schema) as writer:
+        for _ in range(repeats):
+            writer.write_table(table, BATCH_SIZE)
+
+
+def check(states: Any, x: np.ndarray) -> None:
+    error = np.linalg.norm(states - x / np.linalg.norm(x, axis=1, keepdims=True), axis=1).max()
+    if not error < 5e-6:
+        raise AssertionError(f"The states are off by {error}.")
+
+
+def _against_mahout(path: pathlib.Path, x: np.ndarray) -> Iterator[Row]:
+    def timed(call: Callable[[], list], rounds: int, to_host: Callable = np.asarray) -> float:
+        batches = call()
+        if sum(map(len, batches)) != len(x):
+            raise AssertionError("Rows were lost.")
+        check(np.concatenate([to_host(states[7::8]) for states in batches]), x[7::8])
+        del batches
+        return wall_ms(call, rounds)
+
+    ours = {
+        "encode": lambda: [qdp_jax.encode(path)],
+        "Loader": lambda: list(qdp_jax.Loader(path, batch_size=BATCH_SIZE)),
+    }
+    times = {name: timed(call, 9) for name, call in ours.items()}
+    routes = _mahout(path, x.shape[1].bit_length() - 1)
+    peer = {name: timed(call, 2, lambda states: states.cpu()) for name, call in routes.items()}
+    for name, ms in times.items():
+        row = {"job": f"{path.suffix[1:]}, {name}", "ms": ms, "GB/s": x.nbytes / ms / 1e6}
+        if peer:
+            row |= {f"Mahout {route} ms": peer_ms for route, peer_ms in peer.items()}
+            row["Mahout's best / ours"] = min(peer.values()) / ms
+        yield row
+
+
+def _mahout(path: pathlib.Path, qubits: int) -> dict[str, Callable[[], list]]:
+    """Each way that Mahout has to encode this file, where it is installed."""
+    if jax.default_backend() != "gpu" or not importlib.util.find_spec("qumat_qdp"):
+        return {}
+    import torch
+    from qumat_qdp import QdpEngine, QuantumDataLoader
+
+    def finished(results: Any) -> list:
+        tensors = [torch.from_dlpack(result) for result in results]
+        torch.cuda.synchronize()
+        return tensors
+
+    def load(streaming: bool) -> list:
+        loader = QuantumDataLoader(0, qubits, BATCH_SIZE, encoding_method="amplitude")
+        return finished(loader.source_file(str(path), streaming=streaming))
+
+    engine = QdpEngine(0, precision="float32")
+    routes = {
+        "encode": lambda: finished([engine.encode(str(path), qubits, "amplitude")]),
+        "loader": functools.partial(load, False),
+    }
+    if path.suffix == ".parquet":
+        routes["streaming"] = functools.partial(load, True)
+    return routes
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _step(weights: jax.Array, states: jax.Array, layers: int) -> jax.Array:
+    """Stands in for training: matrix products that depend on the states and on the last step."""
+    weights += jnp.abs(states).mean()
+    for _ in range(layers):
+        weights = jnp.tanh(weights @ weights)
+    return weights
+
+
+def _beside_training(path: pathlib.Path, x: np.ndarray, step_ms: float) -> Iterator[Row]:
+    """An epoch starts with nothing read ahead, which weighs less in a longer one."""
+    side = 4096 if jax.default_backend() == "gpu" else 128
+    start = jax.random.normal(jax.random.key(0), (side, side)) / side**0.5
+    resident = list(qdp_jax.Loader(path, batch_size=BATCH_SIZE))
+    layers = max(1, round(8 * step_ms / wall_ms(lambda: _step(start, resident[0], 8))))
+
+    def epoch(batches: Any) -> jax.Array:
+        weights = start
+        for states in batches:
+            weights = _step(weights, states, layers)
+        return weights
+
+    upload_ms = wall_ms(lambda: qdp_jax.encode(x[:BATCH_SIZE]))
+    for copies, rounds in ((1, 3), (8, 1)):
+        loader = qdp_jax.Loader([path] * copies, batch_size=BATCH_SIZE)
+        results = []
+        alone, fed = (
+            wall_ms(lambda b=batches, r=results: r.append(epoch(b)) or r[-1], rounds)
+            for batches in (resident * copies, loader)
+        )
+        np.testing.assert_allclose(results[0], results[-1], atol=1e-4)
+        yield {
+            "job": f"{path.suffix[1:]}, Loader feeding {len(loader)} steps",
+            "ms": fed,
+            "one upload ms": upload_ms,
+            "steps alone ms": alone,
+            "epoch / steps": fed / alone,
+        }

@@ -1,0 +1,119 @@
+"""Show the devices and versions, and test that the kernels and the upload handler run."""
+
+import argparse
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from qdp_jax._cli.terminal import one_line, version
+from qdp_jax._job import NAMED
+from qdp_jax._upload import mailbox
+from qdp_jax._upload.arrays import upload
+from qdp_jax._upload.stats import upload_stats
+
+_QUBITS = 10
+# A file that shows a GPU's driver to be loaded, and the extra that lets JAX use it.
+_DRIVERS = {
+    "/dev/nvidiactl": ("NVIDIA", "qdp-jax[cuda13], or qdp-jax[cuda12] for a driver before 580"),
+    "/dev/kfd": ("AMD", "qdp-jax[rocm]"),
+}
+_OPTIONAL = {"torch": ".pt files", "protobuf": ".pb files"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is 1 if any check fails."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in ("qdp-jax", "jax", "jaxlib", *_plugins(), "numpy", "pyarrow"):
+        print(f"{package} {version(package)}")
+    for package, use in _OPTIONAL.items():
+        print(f"{package} {version(package)} (for {use}: qdp-jax[{package}])")
+    print()
+    if not _report("backend", _check_backend, "Check the driver and JAX_PLATFORMS, or unset it."):
+        return 1
+    passed = [_report("GPU", _check_gpu_is_used)]
+    for device in jax.local_devices():
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+        print(
+            f"\n{device}: {device.device_kind}" + (f", {memory / 2**30:.1f} GiB" if memory else "")
+        )
+        checks = {
+            "encoders": (_check_encoders, "Install a JAX from 0.10.2 to 0.12 and its GPU plugin."),
+            "upload handler": (_check_handler, "Until then, uploads are several times slower."),
+        }
+        for name, (check, advice) in checks.items():
+            passed.append(_report(name, functools.partial(check, device), advice))
+    return 0 if all(passed) else 1
+
+
+def _report(name: str, check: Callable[[], str], advice: str = "") -> bool:
+    try:
+        print(f"ok      {name}: {check()}", flush=True)
+    except Exception as error:  # Whatever goes wrong here is the finding.
+        print(f"FAILED  {name}: {one_line(error).rstrip('.')}. {advice}".rstrip(), flush=True)
+        return False
+    return True
+
+
+def _plugins() -> list[str]:
+    names = (distribution.name or "" for distribution in importlib.metadata.distributions())
+    return sorted({name for name in names if re.match("jax[-_](cuda|rocm)", name)})
+
+
+def _check_backend() -> str:
+    return f"{jax.default_backend()}, {jax.local_device_count()} local device(s)"
+
+
+def _check_gpu_is_used() -> str:
+    if jax.default_backend() == "gpu":
+        return "in use"
+    for path, (vendor, extra) in _DRIVERS.items():
+        if os.path.exists(path):
+            if chosen := jax.config.values["jax_platforms"]:
+                return f"left unused, as JAX_PLATFORMS={chosen} asks"
+            raise RuntimeError(f"an {vendor} driver is loaded, but JAX has no GPU. Install {extra}")
+    return "no NVIDIA or AMD driver is loaded"
+
+
+def _check_encoders(device: jax.Device) -> str:
+    """Runs each family of kernels, and compares its states with NumPy's."""
+    implementation = "pallas" if device.platform == "gpu" else "xla"
+    rng = np.random.default_rng(0)
+    bits = np.arange(2**_QUBITS)[:, None] >> np.arange(_QUBITS) & 1
+    i, j = np.triu_indices(_QUBITS, 1)
+    terms = np.hstack([bits, bits[:, i] * bits[:, j]])
+    hadamard = (-1.0) ** (bits @ bits.T) / 2**_QUBITS
+    for name, width, reference in [
+        ("amplitude", 2**_QUBITS, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True)),
+        ("phase", _QUBITS, lambda x: np.exp(1j * x @ bits.T) / 2 ** (_QUBITS / 2)),
+        ("iqp", terms.shape[1], lambda x: np.exp(1j * x @ terms.T) @ hadamard),
+    ]:
+        x = rng.normal(size=(4, width)).astype(np.float32)
+        with jax.default_device(device):
+            states = NAMED[name](jax.device_put(x, device), implementation=implementation)
+        error = np.linalg.norm(np.asarray(states) - reference(x.astype(float)), axis=1).max()
+        if not error <= 5e-6:
+            raise RuntimeError(f"{name} gives wrong states, at a distance of {error:.1e}")
+    form = "the Pallas kernels" if implementation == "pallas" else "the plain-XLA forms"
+    return f"{form} ran, and agree with NumPy"
+
+
+def _check_handler(device: jax.Device) -> str:
+    if problem := mailbox.handler_problem(device):
+        raise RuntimeError(problem)
+    values = np.random.default_rng(0).random(2**22, np.float32)
+    before = upload_stats().staged_bytes
+    arrived = np.asarray(upload(values, device=device))
+    if upload_stats().staged_bytes - before < values.nbytes:
+        raise RuntimeError("it loads, but an upload went round it")
+    if not np.array_equal(arrived, values):
+        raise RuntimeError("it changed the values that it moved")
+    return f"it moved {values.nbytes >> 20} MiB intact"

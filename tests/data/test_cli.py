@@ -1,0 +1,180 @@
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import termios
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from qdp_jax._cli import doctor, main
+from qdp_jax._upload import mailbox
+from tests.data.samples import matrix, text, unit_rows, write
+
+X = matrix()
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "list.parquet", X)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("complex64", 1e-6), ("complex128", 1e-14), ("float32", 1e-6)]
+)
+def test_encode(run, tmp_path, dtype, error):
+    status, out, err = run(f"encode list.parquet -o out.npy --batch-size 5 --dtype {dtype}")
+    assert (status, out, err) == (0, f"Wrote 23 {dtype} states of 2 qubits.\n", "")
+    states = np.load("out.npy")
+    assert states.dtype == dtype
+    assert_allclose(states, unit_rows(X), atol=error, rtol=0)
+    assert sorted(os.listdir()) == ["list.parquet", "out.npy"]
+
+
+def test_encode_chosen_columns_and_labels(run, tmp_path):
+    (tmp_path / "a.csv").write_text("kind,a,b,c\n=cat,0,,9\ndög,0,1.5707963268,9\n")
+    flags = "-e ANGLE -n 2 --columns b @1:2 --nulls fill_zero --labels kind y.npy"
+    assert run(f"encode a.csv a.csv -o out.npy {flags}")[0] == 0
+    assert_allclose(np.load("out.npy"), np.eye(4)[[0, 1, 0, 1]], atol=1e-6)
+    assert_array_equal(np.load("y.npy", allow_pickle=False), ["=cat", "dög"] * 2)
+
+
+def test_a_failure_spares_the_old_file(run, tmp_path):
+    (tmp_path / "a.csv").write_text(text(X) + "0,0,0\n")
+    (old := tmp_path / "out.npy").write_text("old")
+    old.chmod(0o640)
+    status, _, err = run("encode a.csv -o out.npy --batch-size 5")
+    assert status == 1
+    assert re.fullmatch(r"qdp-jax: Row 23 of a\.csv .* --invalid nan or --invalid zero\.\n", err)
+    assert old.read_text() == "old"
+    assert sorted(os.listdir()) == ["a.csv", "list.parquet", "out.npy"]
+    assert run("encode a.csv -o out.npy --invalid zero")[0] == 0
+    assert_allclose(np.load("out.npy"), [*unit_rows(X), np.zeros(4)], atol=1e-6)
+    assert old.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("encode list.parquet", "--output"),
+        ("encode missing\x1bc.csv -o out.npy", r"missing\\x1b.*no such file"),
+        ("encode list.parquet -o out.txt", r"ends in \.npy"),
+        ("encode list.parquet -o missing/out.npy", "no folder"),
+        ("encode list.parquet -o out.npy -e fourier", "Unknown encoding"),
+        ("encode list.parquet -o out.npy -e basis", "needs --qubits"),
+        ("encode list.parquet -o out.npy -n 64", "64"),
+        ("encode list.parquet -o out.npy --columns y", "no column 'y'"),
+        ("encode list.parquet -o out.npy --columns @5:2", "range"),
+        ("encode list.parquet -o out.npy --batch-size 0", "at least 1"),
+        ("encode list.parquet -o out.npy --labels x ./out.npy", "a file each"),
+        ("encode list.parquet -o out.npy -e phase --dtype float32", "complex"),
+        ("encode c.npy -o c.npy", "also an input"),
+        ("encode . -o c.npy", "also an input"),
+        ("encode c.npy -o out.npy -n 30", "its disk has"),
+        ("bench -n 0", "qubit"),
+        ("bench -n 30 --batch-size 4096", "bytes"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, tmp_path, line, message):
+    before = write(tmp_path, "c.npy", matrix(2**14)).read_bytes()
+    status, out, err = run(line)
+    assert status in (1, 2)
+    assert not out
+    assert re.fullmatch(f"qdp-jax.*{message}.*\n", err)
+    assert sorted(os.listdir()) == ["c.npy", "list.parquet"]
+    assert (tmp_path / "c.npy").read_bytes() == before
+
+
+# A shell's background jobs inherit an ignored SIGINT.
+IN_FOREGROUND = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("qdp_jax._cli", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_partial_file(tmp_path, number):
+    write(tmp_path, "c.npy", np.ones((2_000_000, 2), np.uint8))
+    (tmp_path / "out.npy").write_text("old")
+    before = sorted(os.listdir())
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    command = [sys.executable, "-c", IN_FOREGROUND, "encode", "c.npy", "-o", "out.npy"]
+    with subprocess.Popen([*command, "--batch-size", "1"], stderr=terminal) as process:
+        os.close(terminal)
+        try:
+            shown = b""
+            while not re.search(rb"\| [1-9][0-9]*/2000000", shown):
+                shown += os.read(screen, 4096)
+            assert len(os.listdir()) == len(before) + 1
+            process.send_signal(number)
+            assert process.wait(60) == 128 + number
+            assert b"Traceback" not in os.read(screen, 2**16)
+        finally:
+            process.kill()
+            os.close(screen)
+    assert sorted(os.listdir()) == before
+    assert (tmp_path / "out.npy").read_text() == "old"
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    devices = jax.local_devices()[:1]
+    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: devices)
+    return devices[0]
+
+
+def test_doctor(run, one_device):
+    status, out, _ = run("doctor")
+    assert f"jax {jax.__version__}\n" in out
+    assert re.search("ok +encoders: .*agree with NumPy", out)
+    handler_runs = mailbox.handler_problem(one_device) is None
+    assert ("ok      upload handler: it moved 16 MiB" in out) == handler_runs
+    assert status == (0 if handler_runs else 1)
+
+
+def test_doctor_finds_faults(run, one_device, monkeypatch):
+    monkeypatch.setitem(doctor.NAMED, "phase", doctor.NAMED["angle"])
+    monkeypatch.setattr(mailbox, "handler_problem", lambda _: "it was not built. Reinstall")
+    status, out, _ = run("doctor")
+    assert status == 1
+    assert "FAILED  encoders: phase gives wrong states" in out
+    assert "FAILED  upload handler: it was not built. Reinstall." in out
+
+
+@pytest.mark.gpu
+def test_doctor_on_a_gpu(run):
+    status, out, _ = run("doctor")
+    assert status == 0
+    assert "the Pallas kernels ran" in out
+
+
+def test_bench(run):
+    status, out, _ = run("bench -n 3 --batch-size 8")
+    assert status == 0
+    lines = [line.replace(",", "").split() for line in out.splitlines()[2:]]
+    assert [line[0] for line in lines] == ["amplitude", "angle", "basis", "phase", "iqp", "iqp_z"]
+    for *_, host_ms, rate in lines:
+        assert float(rate) == pytest.approx(8e3 / float(host_ms), rel=0.05, abs=1)
+    status, out, _ = run("bench list.parquet")
+    assert status == 0
+    assert "Second epoch: 23 rows" in out
