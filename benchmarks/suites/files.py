@@ -1,5 +1,6 @@
 """From a file in a warm page cache to finished states, against Mahout QDP."""
 
+import collections
 import functools
 import importlib.util
 import pathlib
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 import qdp_jax
@@ -29,19 +31,22 @@ def run(quick: bool) -> Iterator[Row]:
             write(path, x)
             yield from _against_mahout(path, x)
         for path in paths:
-            yield from _beside_training(path, x, step_ms=1 if quick else 10)
+            for step_ms, copies in [(1, 1)] if quick else [(3, 1), (10, 1), (10, 8)]:
+                yield _beside_training(path, x, step_ms, copies)
 
 
 def write(path: pathlib.Path, x: np.ndarray, repeats: int = 1) -> None:
     """Writes `x` so many times over, with pyarrow's defaults and a batch to a row group."""
-    table = pa.table({"x": pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1])})
     if path.suffix == ".npy":
-        np.lib.format.open_memmap(path, "w+", x.dtype, (repeats * len(x), x.shape[1])).reshape(
-            repeats, *x.shape
-        )[:] = x
+        stored = np.lib.format.open_memmap(path, "w+", x.dtype, (repeats * len(x), x.shape[1]))
+        stored.reshape(repeats, *x.shape)[:] = x
         return
-    opener = pq.ParquetWriter if path.suffix == ".parquet" else pa.ipc.new_file
-    with opener(str(path), table.schema) as writer:
+    if path.suffix == ".csv":
+        table = pa.table({f"x{i}": column for i, column in enumerate(x.T)})
+    else:
+        table = pa.table({"x": pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1])})
+    writers = {".parquet": pq.ParquetWriter, ".arrow": pa.ipc.new_file, ".csv": pa.csv.CSVWriter}
+    with writers[path.suffix](str(path), table.schema) as writer:
         for _ in range(repeats):
             writer.write_table(table, BATCH_SIZE)
 
@@ -67,7 +72,7 @@ def _against_mahout(path: pathlib.Path, x: np.ndarray) -> Iterator[Row]:
     }
     times = {name: timed(call, 9) for name, call in ours.items()}
     routes = _mahout(path, x.shape[1].bit_length() - 1)
-    peer = {name: timed(call, 2, lambda states: states.cpu()) for name, call in routes.items()}
+    peer = {name: timed(call, 1, lambda states: states.cpu()) for name, call in routes.items()}
     for name, ms in times.items():
         row = {"job": f"{path.suffix[1:]}, {name}", "ms": ms, "GB/s": x.nbytes / ms / 1e6}
         if peer:
@@ -105,13 +110,13 @@ def _mahout(path: pathlib.Path, qubits: int) -> dict[str, Callable[[], list]]:
 @functools.partial(jax.jit, static_argnums=2)
 def _step(weights: jax.Array, states: jax.Array, layers: int) -> jax.Array:
     """Stands in for training: matrix products that depend on the states and on the last step."""
-    weights += jnp.abs(states).mean()
+    hidden = weights
     for _ in range(layers):
-        weights = jnp.tanh(weights @ weights)
-    return weights
+        hidden = jnp.tanh(hidden @ weights)
+    return weights + 1e-3 * hidden * states.real[:, : len(weights)].sum(0)[None]
 
 
-def _beside_training(path: pathlib.Path, x: np.ndarray, step_ms: float) -> Iterator[Row]:
+def _beside_training(path: pathlib.Path, x: np.ndarray, step_ms: float, copies: int) -> Row:
     """An epoch starts with nothing read ahead, which weighs less in a longer one."""
     side = 4096 if jax.default_backend() == "gpu" else 128
     start = jax.random.normal(jax.random.key(0), (side, side)) / side**0.5
@@ -124,19 +129,18 @@ def _beside_training(path: pathlib.Path, x: np.ndarray, step_ms: float) -> Itera
             weights = _step(weights, states, layers)
         return weights
 
-    upload_ms = wall_ms(lambda: qdp_jax.encode(x[:BATCH_SIZE]))
-    for copies, rounds in ((1, 3), (8, 1)):
-        loader = qdp_jax.Loader([path] * copies, batch_size=BATCH_SIZE)
-        results = []
-        alone, fed = (
-            wall_ms(lambda b=batches, r=results: r.append(epoch(b)) or r[-1], rounds)
-            for batches in (resident * copies, loader)
-        )
-        np.testing.assert_allclose(results[0], results[-1], atol=1e-4)
-        yield {
-            "job": f"{path.suffix[1:]}, Loader feeding {len(loader)} steps",
-            "ms": fed,
-            "one upload ms": upload_ms,
-            "steps alone ms": alone,
-            "epoch / steps": fed / alone,
-        }
+    def timed(batches: Any) -> tuple[float, jax.Array]:
+        results = collections.deque(maxlen=1)
+        ms = wall_ms(lambda: results.append(epoch(batches)) or results[0], 5 if copies == 1 else 1)
+        return ms, results[0]
+
+    loader = qdp_jax.Loader([path] * copies, batch_size=BATCH_SIZE)
+    (alone, expected), (fed, result) = timed(resident * copies), timed(loader)
+    np.testing.assert_allclose(result, expected, atol=1e-7)
+    return {
+        "job": f"{path.suffix[1:]}, Loader feeding {len(loader)} steps",
+        "ms": fed,
+        "one upload ms": wall_ms(lambda: qdp_jax.encode(x[:BATCH_SIZE])),
+        "one step ms": alone / len(loader),
+        "epoch / steps": fed / alone,
+    }

@@ -1,4 +1,4 @@
-"""Whether a Loader's time grows with the file and its memory does not, and whether it leaks.
+"""Whether a Loader's time grows with the file and its memory does not.
 
 Each run has a process of its own, whose peak resident memory includes the pages of mapped files.
 """
@@ -13,9 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import psutil
-import pyarrow as pa
-import pyarrow.csv
 
 import qdp_jax
 from benchmarks.suites.files import BATCH_SIZE, FORMATS, Row, check, write
@@ -24,8 +21,7 @@ from benchmarks.suites.files import BATCH_SIZE, FORMATS, Row, check, write
 def run(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         for suffix in (*FORMATS, "csv")[: 1 if quick else None]:
-            yield from _growth(pathlib.Path(folder, f"x.{suffix}"), quick)
-        yield _apart(_soak, pathlib.Path(folder, "soak.parquet"), 1_000 if quick else 100_000)
+            yield _growth(pathlib.Path(folder, f"x.{suffix}"), quick)
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -35,23 +31,20 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _rows(path: pathlib.Path, quick: bool) -> np.ndarray:
-    shape = (2**16, 2**7) if path.suffix == ".csv" else (2**10, 2**16)
+    shape = (2**12, 2**10) if path.suffix == ".csv" else (2**10, 2**16)
     return np.random.default_rng(0).random((256, 16) if quick else shape)
 
 
-def _growth(path: pathlib.Path, quick: bool) -> Iterator[Row]:
+def _growth(path: pathlib.Path, quick: bool) -> Row:
     x = _rows(path, quick)
     runs, sizes = [], []
     for repeats in (1, 10):
-        if path.suffix == ".csv":
-            pa.csv.write_csv(pa.concat_tables([pa.table(list(x.T), _names(x))] * repeats), path)
-        else:
-            write(path, x, repeats)
+        write(path, x, repeats)
         sizes.append(path.stat().st_size >> 20)
         runs.append(_apart(_stream, path, repeats * len(x), x[-1:]))
     path.unlink()
     (small_ms, small_peak), (large_ms, large_peak) = runs
-    yield {
+    return {
         "job": f"{path.suffix[1:]}, {sizes[0]} and {sizes[1]} MiB",
         "small ms": small_ms,
         "large ms": large_ms,
@@ -60,10 +53,6 @@ def _growth(path: pathlib.Path, quick: bool) -> Iterator[Row]:
         "large peak MiB": large_peak,
         "memory ratio": large_peak / small_peak,
     }
-
-
-def _names(x: np.ndarray) -> list[str]:
-    return [f"x{column}" for column in range(x.shape[1])]
 
 
 def _stream(path: pathlib.Path, rows: int, last_row: np.ndarray) -> tuple[float, float]:
@@ -80,22 +69,3 @@ def _stream(path: pathlib.Path, rows: int, last_row: np.ndarray) -> tuple[float,
     # Unlike getrusage, this starts afresh in a new process.
     status = pathlib.Path("/proc/self/status").read_text()
     return 1e3 * statistics.median(times[1:]), int(status.partition("VmHWM:")[2].split()[0]) / 2**10
-
-
-def _soak(path: pathlib.Path, batches: int) -> Row:
-    """Many shuffled epochs, measured after a tenth of them and after all."""
-    x = np.random.default_rng(0).random((800, 64))
-    write(path, x)
-    keywords = {"labels": np.arange(len(x)), "shuffle": True, "shuffle_buffer": 200}
-    loader, process = qdp_jax.Loader(path, batch_size=8, **keywords), psutil.Process()
-    epochs, samples = batches // len(loader), []
-    for epoch in range(1, epochs + 1):
-        *_, (states, rows) = loader
-        check(np.asarray(states), x[rows])
-        if epoch in (epochs // 10, epochs):
-            samples.append(
-                (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
-            )
-    names = ("resident MiB", "threads", "open files")
-    changes = {name: f"{a} → {b}" for name, a, b in zip(names, *samples, strict=True)}
-    return {"job": f"{batches:,} shuffled batches, after a tenth → at the end", **changes}

@@ -1,4 +1,8 @@
-"""`Loader`: `order` says which rows come when, `batches` gathers them, `state` saves the place."""
+"""`Loader` and its stages.
+
+`order` says which rows come when, `batches` gathers them, `encoder` makes their states, and
+`state` saves the place.
+"""
 
 from qdp_jax._loader.loader import Loader
 

@@ -3,21 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
-import warnings
 from collections.abc import Generator, Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _checks, _encode_source, _placement
-from qdp_jax._job import EncodingLike, InvalidRowError, Job, default_device
+from qdp_jax import _checks, _encode_source
+from qdp_jax._job import EncodingLike
 from qdp_jax._loader import order, state
 from qdp_jax._loader.batches import Batching, host_batches
-from qdp_jax._plan import Plan
+from qdp_jax._loader.encoder import BatchEncoder, Started
 from qdp_jax._readers import Block, Columns, threads
 
 
@@ -101,18 +99,10 @@ class Loader:
         rows -= rows % batch_size if drop_last else 0
         if not _encode_source.divides(batch_size, device):
             raise ValueError(f"`batch_size` must divide evenly over {device}, got {batch_size}.")
-        self._targets = {}  # By the size of a batch.
-        for size in {min(batch_size, rows), rows % batch_size} - {0}:
-            self._targets[size] = _target(size, job, device)
-        own_rows = {
-            size: _encode_source.own_rows(size, to) for size, (_, to) in self._targets.items()
-        }
-        self._batching = Batching(rows, batch_size, own_rows)
+        sizes = {min(batch_size, rows), rows % batch_size} - {0}
+        self._encoder = BatchEncoder(self._source, job, device, sizes)
+        self._batching = Batching(rows, batch_size, self._encoder.own_rows)
         self._place = _Place()
-        # JAX keeps these settings for each thread, and batches are encoded on another.
-        self._x64 = jax.config.read("jax_enable_x64")
-        self._default_device = default_device()
-        self._encodes_ahead = not _has_collectives(job, device)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -123,11 +113,12 @@ class Loader:
         place = _Place(self._place.epoch + 1) if self._place.is_taken else self._place
         self._place, place.is_taken = place, True
         if place.batch < len(self):
-            with contextlib.closing(self._encoded(place.epoch, place.batch)) as batches:
-                for batch in batches:
+            with contextlib.closing(self._started(place.epoch, place.batch)) as batches:
+                for started in batches:
+                    states, labels = self._encoder.finish(started), self._labels_of(started.blocks)
                     place.batch += 1
-                    yield batch
-                    del batch
+                    yield states if labels is None else (states, labels)
+                    del started, states
         if self._place is place:
             self._place = _Place(place.epoch + 1)
 
@@ -148,57 +139,21 @@ class Loader:
         batch_size = self._batching.batch_size
         return state.identity(self._source, self._shuffle, batch_size, self._drop_last)
 
-    def _encoded(self, epoch: int, first_batch: int) -> Generator[Any]:
-        def encode_all(batches: Generator[list[Block]]) -> Generator[Any]:
+    def _started(self, epoch: int, first_batch: int) -> Generator[Started]:
+        def start_all(batches: Generator[list[Block]]) -> Generator[Started]:
             with contextlib.closing(batches):
                 for index, blocks in enumerate(batches, first_batch):
-                    yield self._encode(blocks, self._batching.size(index))
+                    yield self._encoder.start(self._batching.size(index), blocks)
 
         batches = host_batches(self._source, self._batching, self._shuffle, epoch, first_batch)
         if not self._prefetch:
-            return encode_all(batches)
-        if self._encodes_ahead:
-            return threads.run_ahead(encode_all(batches), self._prefetch)
-        return encode_all(threads.run_ahead(batches, self._prefetch))
+            return start_all(batches)
+        if self._encoder.has_collectives:
+            return start_all(threads.run_ahead(batches, self._prefetch))
+        return threads.run_ahead(start_all(batches), self._prefetch)
 
-    def _encode(self, blocks: list[Block], size: int) -> Any:
-        own = self._batching.own_rows[size]
-        try:
-            with jax.enable_x64(self._x64), jax.default_device(self._default_device):
-                states = _encode_source.encode_own(blocks, own, size, *self._targets[size])
-        except InvalidRowError as error:
-            rows = itertools.chain.from_iterable(block.rows for block in blocks)
-            row = dict(zip(itertools.chain(*own), rows, strict=True)).get(error.row)
-            if row is None:
-                raise InvalidRowError(f"{error.row} of the batch", error.reason) from None
-            raise _encode_source.located(error, self._source, int(row)) from None
+    def _labels_of(self, blocks: list[Block]) -> np.ndarray | None:
         if self._labels is not None:
-            return states, self._labels[np.concatenate([block.rows for block in blocks])]
+            return self._labels[np.concatenate([block.rows for block in blocks])]
         labels = [block.labels for block in blocks if block.labels is not None]
-        return (states, np.concatenate(labels)) if labels else states
-
-
-def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
-    """How and where a batch of this size is encoded. Rows that do not divide are not split."""
-    if not _encode_source.divides(size, device):
-        problem = f"The last batch, of {size} rows, does not divide evenly over the devices"
-        if not isinstance(device, NamedSharding):
-            raise ValueError(f"{problem}. Pass a NamedSharding, or drop_last=True.")
-        warnings.warn(
-            f"{problem}, so each gets all of its rows. Pass drop_last=True to leave it out.",
-            stacklevel=3,
-        )
-        device = device.update(spec=PartitionSpec(None, *device.spec[1:]))
-        if isinstance(job.function, Plan) and job.function.out_sharding is not None:
-            job = dataclasses.replace(job, function=job.function._replace(out_sharding=device))
-    job.require_memory(size, device)
-    return job, device
-
-
-def _has_collectives(job: Job, device: Any) -> bool:
-    """Those can deadlock with the caller's own, unless one thread starts them all."""
-    if isinstance(job.function, Plan) and job.function.out_sharding is not None:
-        return True
-    # Processes agree on whether a row is invalid.
-    agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
-    return agrees or _placement.pieces(device, 2) > 1
+        return np.concatenate(labels) if labels else None

@@ -33,8 +33,9 @@ class Source:
         self._readers, self._failures = readers, failures
         self.file_names = [name for name, _ in readers] if failures else []
         self.name, first = readers[0]
+        named = next((pair for pair in readers if pair[1].names), readers[0])
         for name, reader in readers:
-            _check_alike(self.name, first, name, reader)
+            _check_alike(*named, name, reader)
         if len(readers) > 1:
             self.name += f" and {len(readers) - 1} more"
         self.width = first.width

@@ -66,7 +66,7 @@ def test_files_that_are_read_together_must_be_alike(tmp_path):
     first = write(tmp_path, "wide.parquet", X)
     pq.write_table(wide_table(X).rename_columns(["f0", "f1", "g"]), tmp_path / "other.parquet")
     with pytest.raises(ValueError, match=r"other\.parquet: it has the columns .*'g'"):
-        read([first, tmp_path / "other.parquet"])
+        read([write(tmp_path, "c.npy", X), first, tmp_path / "other.parquet"])
     with pytest.raises(ValueError, match=r"c\.npy: it has rows of 2 values, but .* has 3"):
         read([first, write(tmp_path, "c.npy", X[:, :2])])
 

@@ -20,6 +20,7 @@ class _Arrow(tables.TableReader):
         with file.open(mapped=True) as handle:
             self._is_stream = handle.read_at(len(_MAGIC), 0) != _MAGIC
             if self._is_stream:
+                handle.seek(0)
                 stream = pa.ipc.open_stream(handle)
                 schema, rows = stream.schema, [sum(batch.num_rows for batch in stream)]
                 self.seekable = False
@@ -36,27 +37,30 @@ class _Arrow(tables.TableReader):
     def batches(
         self, part: int, start: int, stop: int, columns: list[int], step: int
     ) -> Iterator[Sequence[pa.Array]]:
-        included = sorted(set(columns))
+        # To leave columns out, pyarrow copies the others, even from a mapping.
+        included = range(len(self._schema)) if self.seekable else sorted(set(columns))
         places = {position: place for place, position in enumerate(included)}
-        options = pa.ipc.IpcReadOptions(included_fields=included, use_threads=False)
+        fields = None if len(included) == len(self._schema) else list(included)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+
+        def chosen(batch: pa.RecordBatch) -> pa.RecordBatch:
+            batch = batch.select([places[position] for position in columns])
+            batch.validate()
+            return batch
+
         # A mapping keeps every page that was read, so it serves only for short reads.
         with self._file.open(mapped=self.seekable) as handle:
             if self._is_stream:
                 stored = pa.ipc.open_stream(handle, options=options)
             else:
                 stored = [pa.ipc.open_file(handle, options=options).get_batch(part)]
-            for batch in tables.windows(map(_validated, stored), start, stop, step):
+            for batch in tables.windows(map(chosen, stored), start, stop, step):
                 batch.validate(full=True)  # pyarrow trusts a file's offsets until asked.
-                yield batch.select([places[position] for position in columns]).columns
+                yield batch.columns
 
 
 def open_file(file: File, selection: Selection) -> Reader:
     return _Arrow(file, selection)
-
-
-def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
-    batch.validate()
-    return batch
 
 
 def _batch_rows(handle: pa.NativeFile) -> tuple[list[int], bool]:

@@ -43,7 +43,9 @@ class _Parquet(tables.TableReader):
                 page_checksum_verification=True,
             )
             unique = list(dict.fromkeys(names))
-            decoded = parquet.iter_batches(min(step, stop), [part], unique, use_threads=False)
+            # Few large row groups are in flight at once, so their columns get the threads.
+            by_column = len(unique) > 1 and stop - start > step
+            decoded = parquet.iter_batches(min(step, stop), [part], unique, use_threads=by_column)
             for batch in tables.windows(decoded, start, stop, step):
                 yield batch.select(names).columns
 

@@ -25,7 +25,7 @@ def open_file(file: File, selection: Selection) -> Reader:
         is_mapped = file.is_local and handle.read_at(2, 0) == b"PK"  # The older format is no zip.
         if not is_mapped:
             check_fits_memory(file.size, "loading it")
-            source = io.BytesIO(handle.read())
+            source = io.BytesIO(handle.read_at(file.size, 0))
     try:
         saved = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError as error:
