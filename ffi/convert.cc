@@ -6,9 +6,9 @@
 #include <stdexcept>
 #include <type_traits>
 
-// One binary serves every x86-64 processor. The choice is made before ThreadSanitizer has started.
+// One binary serves every x86-64 processor. The choice is made before a sanitizer has started.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(__SANITIZE_THREAD__)
+    !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define QDP_VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define QDP_VECTORIZED

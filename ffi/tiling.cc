@@ -12,8 +12,12 @@
 namespace qdp {
 namespace {
 
-// Column-major data is fast to read only many rows at a time, so its tiles are written in place.
+// Column-major data is fast to read only many rows at a time.
 constexpr int64_t kColumnMajorTileBytes = 2 << 20;
+
+// A GPU is slow to read what is still in a core's own cache, as all of a small transfer would be,
+// so that is streamed past the caches. A large one leaves them in time, and is faster without.
+constexpr int64_t kMaxStreamedBytes = 32 << 20;
 
 void StreamOut(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t done = 0;
@@ -34,6 +38,7 @@ Tiling::Tiling(Source& source)
     : source_(source),
       element_size_(SizeOf(source.type)),
       max_bytes_(source.IsColumnMajor() ? kColumnMajorTileBytes : kTileBytes),
+      streams_(max_bytes_ == kTileBytes && source.bytes() <= kMaxStreamedBytes),
       rows_per_tile_(std::max<int64_t>(1, max_bytes_ / element_size_ / source.row_size)),
       tiles_per_row_(DivideUp(source.row_size * element_size_, max_bytes_)),
       count_(DivideUp(source.rows, rows_per_tile_) * tiles_per_row_) {}
@@ -47,12 +52,8 @@ void Tiling::Stage(int64_t begin, int64_t end, std::byte* out) const {
   alignas(64) std::byte cached[kTileBytes];
   for (int64_t tile = begin, first = First(begin); tile < end; ++tile) {
     const int64_t count = First(tile + 1) - first;
-    if (max_bytes_ == kTileBytes) {
-      source_.Stage(first, count, cached);
-      StreamOut(out, cached, count * element_size_);
-    } else {
-      source_.Stage(first, count, out);
-    }
+    source_.Stage(first, count, streams_ ? cached : out);
+    if (streams_) StreamOut(out, cached, count * element_size_);
     first += count;
     out += count * element_size_;
   }

@@ -8,8 +8,7 @@
 
 namespace qdp {
 
-// A tile is some whole rows, or a piece of one. It is converted in the core's own cache, and then
-// streamed past the caches: a GPU reads memory much faster than it reads another core's cache.
+// A tile is some whole rows, or a piece of one: little enough to be converted and checked in cache.
 class Tiling {
  public:
   explicit Tiling(Source& source);
@@ -29,6 +28,7 @@ class Tiling {
   Source& source_;
   const int64_t element_size_;
   const int64_t max_bytes_;
+  const bool streams_;
   const int64_t rows_per_tile_;
   const int64_t tiles_per_row_;
   const int64_t count_;

@@ -72,8 +72,8 @@ void Transfer::SendSlices() {
   ++senders_;
   try {
     for (int64_t slice; !failed_ && (slice = next_slice_++) < slices_;) SendSlice(slice);
-  } catch (...) {
-    Fail(std::current_exception());
+  } catch (const std::exception& error) {
+    Fail(error);
   }
   --senders_;
   // Not left to `End`, which may come only after a transfer that needs these buffers.
@@ -111,8 +111,7 @@ void Transfer::SendSlice(int64_t slice) {
 void Transfer::FinishSlices() {
   SendSlices();
   WaitUntil([this] { return senders_ == 0; });
-  std::lock_guard lock(mutex_);
-  if (error_) std::rethrow_exception(error_);
+  ThrowIfFailed();
 }
 
 void Transfer::Route(std::byte* out, Stream stream) {
@@ -142,18 +141,26 @@ void Transfer::Deliver(void* out, int64_t bytes, Stream stream) {
   try {
     if (bytes != source_->bytes()) throw std::logic_error("the upload does not fit its result");
     Route(static_cast<std::byte*>(out), stream);
-  } catch (...) {
-    Fail(std::current_exception());
+  } catch (const std::exception& error) {
+    Fail(error);
     End();
     throw;
   }
   End();
 }
 
-void Transfer::Fail(std::exception_ptr error) {
+void Transfer::Fail(const std::exception& error) {
   std::lock_guard lock(mutex_);
-  if (!error_) error_ = std::move(error);
+  if (failed_) return;
+  error_ = error.what();
+  out_of_range_ = dynamic_cast<const std::range_error*>(&error);
   failed_ = true;
+}
+
+void Transfer::ThrowIfFailed() const {
+  if (!failed_) return;
+  if (out_of_range_) throw std::range_error(error_);
+  throw std::runtime_error(error_);
 }
 
 void Transfer::End() {
@@ -172,7 +179,7 @@ void Transfer::End() {
 bool Transfer::AwaitDelivery(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   if (!over_.wait_for(lock, timeout, [this] { return state_ == State::kOver; })) return false;
-  if (error_) std::rethrow_exception(error_);
+  ThrowIfFailed();
   return true;
 }
 
@@ -181,7 +188,7 @@ void Transfer::Cancel() {
   if (state_ == State::kOver) return;
   const bool waiting = std::exchange(state_, State::kDelivering) == State::kWaiting;
   lock.unlock();
-  Fail(std::make_exception_ptr(std::runtime_error("the upload was cancelled")));
+  Fail(std::runtime_error("the upload was cancelled"));
   if (waiting) return End();
   lock.lock();
   over_.wait(lock, [this] { return state_ == State::kOver; });

@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "device.h"
@@ -54,7 +55,8 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   void DropBuffers();
   void FinishSlices();
   void Route(std::byte* out, Stream stream);
-  void Fail(std::exception_ptr error);
+  void Fail(const std::exception& error);
+  void ThrowIfFailed() const;
   void End();
 
   Device& device_;
@@ -78,7 +80,8 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   std::mutex mutex_;
   std::condition_variable over_;
   State state_ = State::kWaiting;
-  std::exception_ptr error_;
+  std::string error_;
+  bool out_of_range_ = false;
 };
 
 }  // namespace qdp

@@ -12,6 +12,9 @@ constexpr int64_t kPackedBytes = 4096;
 // Few enough that their cache lines stay put while a column-major array is read row after row.
 constexpr int64_t kColumnsAtOnce = 16;
 
+// The processor's own prefetcher stops at the end of each page.
+constexpr int64_t kPrefetchBytes = 4096, kCacheLineBytes = 64, kStepBytes = 1024;
+
 template <int kSize>
 void Pack(const std::byte* from, int64_t stride, int64_t count, std::byte* to) {
   for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kSize, from + i * stride, kSize);
@@ -82,15 +85,25 @@ void View::Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t s
 void View::ReadRun(const std::byte* from, int64_t count, Cast cast, int64_t out_size,
                    std::byte* out) const {
   const int64_t stride = axes_.back().stride;
-  if (stride == element_size_ && !swapped_) return cast(from, out, count);
   const int log_size = __builtin_ctzll(element_size_);
-  const int64_t tile_size = kPackedBytes >> log_size;
-  alignas(64) std::byte tile[kPackedBytes];
-  for (int64_t done = 0; done < count; done += tile_size) {
-    const int64_t size = std::min(tile_size, count - done);
-    kPack[log_size](from + done * stride, stride, size, tile);
-    if (swapped_) kSwap[log_size - IsComplex(type_)](tile, size * element_size_);
-    cast(tile, out + done * out_size, size);
+  if (stride == element_size_ && !swapped_) {
+    if (count * stride < kPrefetchBytes) return cast(from, out, count);
+    const int64_t step = kStepBytes >> log_size;
+    for (int64_t done = 0; done < count; done += step, from += kStepBytes) {
+      for (int64_t line = 0; line < kStepBytes; line += kCacheLineBytes) {
+        __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
+      }
+      cast(from, out + done * out_size, std::min(step, count - done));
+    }
+    return;
+  }
+  const int64_t packed_size = kPackedBytes >> log_size;
+  alignas(64) std::byte packed[kPackedBytes];
+  for (int64_t done = 0; done < count; done += packed_size) {
+    const int64_t size = std::min(packed_size, count - done);
+    kPack[log_size](from + done * stride, stride, size, packed);
+    if (swapped_) kSwap[log_size - IsComplex(type_)](packed, size * element_size_);
+    cast(packed, out + done * out_size, size);
   }
 }
 

@@ -4,6 +4,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -12,11 +14,16 @@
 #include <thread>
 #include <utility>
 
+#include "waiting.h"
+
 namespace qdp {
 namespace {
 
 // One thread reads about 8 GB/s, and float64 needs twice the rate of the bus.
 constexpr int kMaxThreads = 16;
+
+// About the time that Python takes to come back with the next part or batch.
+constexpr std::chrono::microseconds kLinger{500};
 
 int UsableCores() {
 #ifdef __linux__
@@ -41,6 +48,7 @@ class Workers {
       std::lock_guard lock(mutex_);
       queue_.push_back(std::make_shared<std::function<void()>>(std::move(work)));
     }
+    ++shares_;
     if (threads >= StagingThreads() - 1) return shared_.notify_all();
     for (int i = 0; i < threads; ++i) shared_.notify_one();
   }
@@ -52,6 +60,12 @@ class Workers {
 #endif
     std::unique_lock lock(mutex_);
     for (;;) {
+      if (queue_.empty()) {
+        const unsigned seen = shares_;
+        lock.unlock();
+        StayAwake(kLinger, [&] { return shares_ != seen; });
+        lock.lock();
+      }
       shared_.wait(lock, [this] { return !queue_.empty(); });
       const auto work = queue_.front();
       lock.unlock();
@@ -61,6 +75,7 @@ class Workers {
     }
   }
 
+  std::atomic<unsigned> shares_{0};
   std::mutex mutex_;
   std::condition_variable shared_;
   std::deque<std::shared_ptr<std::function<void()>>> queue_;

@@ -22,13 +22,15 @@ Row = dict[str, Any]
 def run(quick: bool) -> Iterator[Row]:
     qubits = 10 if quick else 16
     rows = np.random.default_rng(0).random((2048, 1 << qubits))
+    yield _peak(rows)
     yield _upload(rows.astype(np.float32))
     yield _encode([rows], qubits, rounds=15)
     # Each call gets other rows, so that none finds them in the processor's cache.
     yield _encode(np.split(rows, 32), qubits, rounds=96)
     yield _take(steps=10 if quick else 900)
-    for kibibytes in (256,) if quick else (64, 256, 1024, 4096):
+    for kibibytes in (256,) if quick else (8, 64, 1024):
         yield from _both_paths(kibibytes)
+    yield _first_call()
     yield _memory(calls=30 if quick else 10_000)
 
 
@@ -52,6 +54,16 @@ def _check_states(states: Any, rows: np.ndarray) -> None:
     error = np.linalg.norm(np.asarray(states) - expected, axis=1).max()
     if not error < 5e-6:
         raise AssertionError(f"The states are off by {error}.")
+
+
+def _peak(rows: np.ndarray) -> Row:
+    """The most that JAX's pool holds beside the states. Unknown if an earlier suite held more."""
+    before = jax.devices()[0].memory_stats()
+    states = qdp_jax.encode(rows)
+    after, extra = jax.devices()[0].memory_stats(), None
+    if before and after["peak_bytes_in_use"] > before["peak_bytes_in_use"]:
+        extra = (after["peak_bytes_in_use"] - before["bytes_in_use"] - states.nbytes) / 2**20
+    return {"job": f"encode, {rows.nbytes >> 20} MiB of float64", "MiB beside the states": extra}
 
 
 def _bus_ms(x: np.ndarray) -> float | None:
@@ -135,6 +147,13 @@ def _both_paths(kibibytes: int) -> Iterator[Row]:
         np.testing.assert_allclose(*results, atol=1e-7)
         job = f"{function.__name__}, {kibibytes} KiB of {x.dtype}, by the handler"
         yield _row(job, times[0], "direct path", times[1])
+
+
+def _first_call() -> Row:
+    """What the handler costs for a shape that it has not been compiled for."""
+    sizes = itertools.count(shipment.DIRECT_BYTES)
+    ms = wall_ms(lambda: qdp_jax.upload(np.ones(next(sizes), np.uint8)))
+    return {"job": "upload of a new shape, by the handler", "ms": ms}
 
 
 def _memory(calls: int) -> Row:

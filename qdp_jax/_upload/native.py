@@ -11,7 +11,6 @@ from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 
@@ -20,7 +19,7 @@ from qdp_jax._narrowing import Narrowing
 # These follow the enumerations in ffi/.
 PLATFORMS = ("cpu", "CUDA", "ROCM")
 _TARGETS = ("qdp_jax_open", "qdp_jax_receive", "qdp_jax_take")
-_TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", jnp.bfloat16, *"fdFD")
+_TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "bfloat16", *"fdFD")
 _NARROWINGS = (Narrowing.CAST, Narrowing.SCALE_ROWS, Narrowing.REDUCE_ANGLES, Narrowing.CHECK_INDEX)
 PENDING, _FAILED, _OUT_OF_RANGE = 1, 2, 3
 

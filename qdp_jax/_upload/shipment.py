@@ -142,7 +142,7 @@ class _Shipment:
         if delivered:
             mailbox.release(box, device)
 
-    def _await(self, box: mailbox.Mailbox, result: jax.Array) -> bool:
+    def _await(self, box: mailbox.Mailbox, result: Any) -> bool:
         # Short waits let Ctrl-C through, and notice a call that ended short of its handler.
         while not self._delivered(box, _POLL_MILLISECONDS):
             if result.is_ready() and not self._delivered(box, 0):

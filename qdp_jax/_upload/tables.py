@@ -6,6 +6,7 @@ import itertools
 import queue
 import threading
 import weakref
+from typing import Any
 
 import jax
 import numpy as np
@@ -88,5 +89,5 @@ def _await_work_in_flight() -> bool:
     return True
 
 
-def _live_arrays() -> list[jax.Array]:
+def _live_arrays() -> list[Any]:
     return [array for platform in backends() for array in jax.live_arrays(platform)]

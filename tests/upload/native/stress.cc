@@ -139,9 +139,11 @@ void SizesAroundChunks(Gpu& gpu) {
   }
 }
 
+void MoreThanIsStreamed(Gpu& gpu) { RoundTrip(gpu, {9, 1000001}, true); }
+
 void ExtremeRowsInPiecesAreSentTwice(Gpu& gpu) {
   for (bool early : {false, true}) {
-    Rows rows(2, 200000);
+    Rows rows(2, 300000);
     for (int64_t i = rows.width; i < 2 * rows.width; ++i) rows.at(i) = 0x1p900;
     Upload upload(gpu, rows, early);
     upload.Deliver();
@@ -259,6 +261,7 @@ int main(int count, char** arguments) {
   FailedSetUpCanBeRetried();
   Gpu first(0), second(1);
   SizesAroundChunks(first);
+  MoreThanIsStreamed(first);
   ExtremeRowsInPiecesAreSentTwice(first);
   EarlyCopiesDoNotWaitForKernels(first);
   PinnedBuffersWaitForTheirCopies(first);

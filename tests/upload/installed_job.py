@@ -1,0 +1,25 @@
+"""The main job on an installed copy, for .ci/native: installed_job.py FOLDER handler|fallback"""
+
+import sys
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import qdp_jax
+
+folder, route = sys.argv[1:]
+assert qdp_jax.__file__.startswith(folder), qdp_jax.__file__
+
+x = np.random.default_rng(0).random((512, 256))
+pq.write_table(pa.table({"x": list(x)}), "rows.parquet")
+with warnings.catch_warnings(record=True) as warned:
+    states = qdp_jax.encode("rows.parquet")
+    rows = qdp_jax.HostArray(x).take([3, 1])
+np.testing.assert_allclose(states, x / np.linalg.norm(x, axis=1, keepdims=True), atol=1e-7)
+np.testing.assert_array_equal(rows, x[[3, 1]].astype(np.float32))
+
+said_why = any("libqdp_ffi.so was not built" in str(warning.message) for warning in warned)
+staged = qdp_jax.upload_stats().staged_bytes > 0
+assert (staged, said_why) == {"handler": (True, False), "fallback": (False, True)}[route]
