@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from qdp_jax import _encode_source, _host, _resident, _tensors
-from qdp_jax._job import EncodingLike, InvalidRowError, prepare, resolve
+from qdp_jax._job import EncodingLike, InvalidRowError, resolve
 from qdp_jax._plan import Plan, host_array
 from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
 
@@ -70,7 +70,7 @@ def encode(
         batch, width = rows.shape[:-1], rows.shape[-1]
         count = math.prod(batch)
         flat = rows if len(batch) == 1 else rows.reshape(count, width)
-    job = prepare(
+    job = _resident.prepare(
         function,
         width,
         rows.dtype,

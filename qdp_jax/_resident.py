@@ -1,12 +1,31 @@
 """Encodes rows that are already on a device."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from qdp_jax import _tensors
+from qdp_jax import _job, _tensors
 from qdp_jax._job import Job
+from qdp_jax._upload.mailbox import read_scalar
+
+
+def prepare(function: Any, width: int, input_dtype: np.dtype, **keywords: Any) -> Job:
+    """`_job.prepare`, remembered: a small batch takes no longer to encode than to check."""
+    # What a sharding means can depend on the mesh that is set.
+    if getattr(function, "out_sharding", None) is None:
+        try:
+            x64 = jax.config.read("jax_enable_x64")
+            return _remembered(x64, function, width, input_dtype, **keywords)
+        except TypeError:
+            pass  # Perhaps an unhashable argument, for which the checks have better words.
+    return _job.prepare(function, width, input_dtype, **keywords)
+
+
+@functools.lru_cache(256, typed=True)
+def _remembered(x64: bool, *arguments: Any, **keywords: Any) -> Job:
+    return _job.prepare(*arguments, **keywords)
 
 
 def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) -> jax.Array:
@@ -14,8 +33,9 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
 
     With `wait`, it returns only once the rows have been read.
     """
-    job.require_memory(len(rows), device or getattr(rows, "sharding", None))
-    moves = device is not None and not (rows.committed and rows.devices() == {device})
+    own = rows.device if isinstance(rows, jax.Array) else None
+    job.require_memory(rows.shape[0], device or own)
+    moves = device is not None and not (own == device and rows.committed)
     placed = rows
     if moves or rows.dtype != job.row_dtype:
         with _tensors.admitting(rows.dtype):
@@ -24,7 +44,7 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
     states, first_invalid = job.run(placed)
     if first_invalid is None:
         return states.block_until_ready() if wait else states
-    if (number := int(first_invalid)) >= 0:
+    if (number := _tensors.item(first_invalid, otherwise=read_scalar)) >= 0:
         with _tensors.admitting(rows.dtype):
             raise job.error(number, np.asarray(rows[number]))
     return states

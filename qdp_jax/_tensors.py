@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -50,8 +50,12 @@ def share_gpu_memory() -> None:
 
 def admitting(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
     """A scope in which JAX keeps these types, whether or not its 64-bit mode is on."""
-    wide = any(dtype is not None and _checks.is_wide(dtype) for dtype in dtypes)
-    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+    return jax.enable_x64(True) if _any_wide(dtypes) else contextlib.nullcontext()
+
+
+@functools.cache
+def _any_wide(dtypes: tuple[Any, ...]) -> bool:
+    return any(dtype is not None and _checks.is_wide(dtype) for dtype in dtypes)
 
 
 def is_torch(data: Any) -> bool:
@@ -100,8 +104,11 @@ def _from_torch(tensor: Any, torch: Any) -> Any:
     if tensor.is_cuda and (device := jax_device(tensor.device)):
         if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
+        stream = torch.cuda.current_stream(tensor.get_device())
+        if stream.query():  # Idle, so there is nothing to be ordered after.
+            return array_from_capsule(torch.to_dlpack(tensor), device, None)
         ready = _ready_stream(device, tensor.get_device())
-        ready.wait_stream(torch.cuda.current_stream(tensor.get_device()))
+        ready.wait_stream(stream)
         return array_from_capsule(torch.to_dlpack(tensor), device, ready.cuda_stream)
     if not tensor.is_cpu:
         _warn_of_detour(tensor.device)
@@ -115,7 +122,7 @@ def widened(tensor: "torch.Tensor") -> "torch.Tensor":
     """The tensor in a type that both NumPy and the kernels read: no 8-bit floats or half pairs."""
     dtype = tensor.dtype
     if dtype.is_complex and dtype.itemsize == 4:
-        return tensor.cfloat()
+        return tensor.to(sys.modules["torch"].complex64)
     return tensor.float() if dtype.is_floating_point and dtype.itemsize == 1 else tensor
 
 
@@ -159,7 +166,7 @@ def _from_producer(producer: Any) -> Any:
     return array
 
 
-def _imported(producer: Any, device: Any) -> jax.Array:
+def _imported(producer: Any, device: Any) -> Any:
     stream = device.get_stream_for_external_ready_events()
     return array_from_capsule(producer.__dlpack__(stream=stream), device, stream)
 
@@ -232,10 +239,32 @@ def to_torch(states: jax.Array) -> "torch.Tensor":
             f"The states are on {device}, but this PyTorch has no GPU support. Install a build "
             "that has, or encode with device=jax.devices('cpu')[0]."
         )
-    stream = torch.cuda.current_stream(device.local_hardware_id)
-    tensor = torch.from_dlpack(states.__dlpack__(stream=dlpack_stream(stream)))
+    return lend(states, torch.cuda.current_stream(device.local_hardware_id))
+
+
+def lend(states: jax.Array, stream: "torch.cuda.Stream") -> "torch.Tensor":
+    """`to_torch` of an array on one GPU, for use on this stream."""
+    tensor = _ordered_view(states, stream)
     weakref.finalize(tensor.untyped_storage(), _retire, states, stream).atexit = False
     return tensor
+
+
+def _ordered_view(array: Any, stream: Any) -> Any:
+    return sys.modules["torch"].from_dlpack(array.__dlpack__(stream=dlpack_stream(stream)))
+
+
+def torch_stream(number: int) -> "torch.cuda.Stream | None":
+    """PyTorch's current stream on a GPU, if PyTorch is using any."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda.current_stream(number) if cuda and cuda.is_initialized() else None
+
+
+def item(scalar: jax.Array, otherwise: Callable[[jax.Array], int]) -> int:
+    """`int(scalar)`. PyTorch fetches it from a GPU without the threads that JAX has to wake."""
+    device: Any = scalar.device
+    on_one_gpu = getattr(device, "platform", None) == "gpu"
+    stream = torch_stream(device.local_hardware_id) if on_one_gpu else None
+    return otherwise(scalar) if stream is None else _ordered_view(scalar, stream).item()
 
 
 def dlpack_stream(stream: "torch.cuda.Stream") -> int:

@@ -16,7 +16,7 @@ import numpy as np
 
 from qdp_jax import _checks, _loader, _resident, _tensors
 from qdp_jax._encode import as_rows
-from qdp_jax._job import EncodingLike, InvalidRowError, Job, prepare, resolve
+from qdp_jax._job import EncodingLike, InvalidRowError, Job, resolve
 
 try:
     import torch
@@ -72,7 +72,10 @@ class Encoder(torch.nn.Module):
         function = resolve(self.encoding, self.num_qubits)
         rows = as_rows(_tensors.widened(x), function)
         batch, width = rows.shape[:-1], rows.shape[-1]
-        job = _job(function, width, rows.dtype, self.num_qubits, self.dtype, self.invalid)
+        row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
+        with _tensors.admitting(row_dtype, dtype):
+            options = {"num_qubits": self.num_qubits, "dtype": dtype, "invalid": self.invalid}
+            job = _resident.prepare(function, width, row_dtype, on_host=False, **options)
         try:
             (states,) = _Apply.apply(_States(job), rows.reshape(batch.numel(), width))
         except InvalidRowError as error:
@@ -88,16 +91,6 @@ def _numpy_dtype(dtype: Any) -> Any:
     if isinstance(dtype, torch.dtype):
         return jnp.dtype(str(dtype).removeprefix("torch."))
     return dtype
-
-
-@functools.lru_cache(256)
-def _job(
-    function: Any, width: int, row_dtype: Any, num_qubits: int | None, dtype: Any, invalid: str
-) -> Job:
-    row_dtype, dtype = _numpy_dtype(row_dtype), _numpy_dtype(dtype)
-    with _tensors.admitting(row_dtype, dtype):
-        options = {"num_qubits": num_qubits, "dtype": dtype, "invalid": invalid}
-        return prepare(function, width, row_dtype, on_host=False, **options)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)

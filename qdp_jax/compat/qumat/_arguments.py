@@ -11,7 +11,7 @@ from qdp_jax._checks import MAX_QUBITS_PER_DEVICE
 from qdp_jax.compat.qumat._errors import QdpError
 
 _METHODS = tuple(name.replace("_", "-") for name in _job.NAMED)
-_PRECISIONS = {
+_PRECISIONS: dict[str, Any] = {
     **dict.fromkeys(("f32", "float32", "float"), np.dtype(np.float32)),
     **dict.fromkeys(("f64", "float64", "double"), np.dtype(np.float64)),
 }

@@ -1,6 +1,5 @@
 """What engines and loaders return."""
 
-import contextlib
 import dataclasses
 import sys
 from typing import Any
@@ -16,7 +15,7 @@ class NativeQuantumTensor:
 
     def __init__(self, states: jax.Array, dlpack_device: tuple[int, int]) -> None:
         # A list's pop is atomic, so two threads cannot both win.
-        self._unclaimed = [states]
+        self._unclaimed: list[Any] = [states]
         self._dlpack_device = dlpack_device
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -39,18 +38,15 @@ class NativeQuantumTensor:
                 "what the first from_dlpack returned."
             ) from None
         moves = copy or dl_device not in (None, self._dlpack_device)
-        torch = sys.modules.get("torch")
         kind, number = self._dlpack_device
-        on_gpu = kind in _tensors.GPU_PLATFORMS and torch and torch.cuda.is_initialized()
-        if on_gpu and not moves and stream is not None:
-            assert torch is not None
-            if stream == _tensors.dlpack_stream(torch.cuda.current_stream(number)):
+        if kind in _tensors.GPU_PLATFORMS and not moves:
+            current = _tensors.torch_stream(number)
+            if current is not None and stream == _tensors.dlpack_stream(current):
                 # By way of a tensor, JAX learns when that stream is done with the memory.
-                return torch.to_dlpack(_tensors.to_torch(states))
-        with _tensors.admitting(states.dtype) if moves else contextlib.nullcontext():
-            where: Any = dl_device
+                return sys.modules["torch"].to_dlpack(_tensors.lend(states, current))
+        with _tensors.admitting(states.dtype):
             return states.__dlpack__(
-                stream=None if stream == -1 else stream, dl_device=where, copy=copy
+                stream=None if stream == -1 else stream, dl_device=dl_device, copy=copy
             )
 
 
