@@ -58,27 +58,32 @@ def check(states: Any, x: np.ndarray) -> None:
 
 
 def _against_mahout(path: pathlib.Path, x: np.ndarray) -> Iterator[Row]:
-    def timed(call: Callable[[], list], rounds: int, to_host: Callable = np.asarray) -> float:
-        batches = call()
-        if sum(map(len, batches)) != len(x):
-            raise AssertionError("Rows were lost.")
+    def check_all(batches: list, to_host: Callable = np.asarray) -> None:
+        if (rows := sum(map(len, batches))) != len(x):
+            raise AssertionError(f"There are {rows} states for {len(x)} rows.")
         check(np.concatenate([to_host(states[7::8]) for states in batches]), x[7::8])
-        del batches
-        return wall_ms(call, rounds)
 
-    ours = {
+    times = {}
+    for name, call in {
         "encode": lambda: [qdp_jax.encode(path)],
         "Loader": lambda: list(qdp_jax.Loader(path, batch_size=BATCH_SIZE)),
-    }
-    times = {name: timed(call, 9) for name, call in ours.items()}
-    routes = _mahout(path, x.shape[1].bit_length() - 1)
-    peer = {name: timed(call, 1, lambda states: states.cpu()) for name, call in routes.items()}
+    }.items():
+        check_all(call())
+        times[name] = wall_ms(call, 9)
+    # A route of Mahout's that gives wrong states is noted, and its time still counts.
+    peer, faults = {}, []
+    for route, call in _mahout(path, x.shape[1].bit_length() - 1).items():
+        try:
+            peer[route] = wall_ms(call, 2)
+            check_all(call(), lambda states: states.cpu())
+        except (AssertionError, RuntimeError) as error:
+            faults.append(f"{route}: {error}")
     for name, ms in times.items():
         row = {"job": f"{path.suffix[1:]}, {name}", "ms": ms, "GB/s": x.nbytes / ms / 1e6}
+        row |= {f"Mahout {route} ms": peer_ms for route, peer_ms in peer.items()}
         if peer:
-            row |= {f"Mahout {route} ms": peer_ms for route, peer_ms in peer.items()}
             row["Mahout's best / ours"] = min(peer.values()) / ms
-        yield row
+        yield row | ({"Mahout's faults": " ".join(faults)} if faults else {})
 
 
 def _mahout(path: pathlib.Path, qubits: int) -> dict[str, Callable[[], list]]:

@@ -47,6 +47,13 @@ class _Csv(Reader):
         self._features, self._label = _choose(self._layout, selection)
         self.width, self.names = len(self._features), tuple(names[i] for i in self._features)
         self._splitter = cells.Splitter(self._layout.delimiter, len(names))
+        # Most chunks are tidy, and need no Python object for each column. The labels come last.
+        label = {} if self._label is None else {self._label: pa.string()}
+        self._places = {position: i for i, position in enumerate(dict.fromkeys(self._features))}
+        self._as_floats = self._splitter.conversion(
+            dict.fromkeys(self._places, pa.float64()) | label
+        )
+        self._as_sample = self._splitter.conversion({self._features[0]: pa.string()} | label)
         # Each column of each chunk has a fixed cost. Chunks are also what a loader shuffles, so
         # saved states depend on this size.
         self._chunk_size = min(max(2**20, 2**10 * len(names)), 2**26)
@@ -75,18 +82,25 @@ class _Csv(Reader):
             else:
                 text.seek(self._positions[first])
             for begin, end in itertools.pairwise(map(int, self._starts[first : last + 2])):
-                try:
-                    columns = self._splitter.split(cells.read_chunk(text, self._chunk_size))
-                except cells.BadRow:
-                    columns = []
-                if end > begin and (not columns or len(columns[0]) < end - begin):
-                    raise Refusal("it has changed since it was opened. Open it again.")
+                chunk = cells.read_chunk(text, self._chunk_size)
                 if rows := range(max(start, begin), min(stop, end)):
-                    if len(rows) < len(columns[0]):
-                        columns = [
-                            column.slice(rows.start - begin, len(rows)) for column in columns
-                        ]
-                    yield Block(rows, self._matrix(columns, rows), self._labels(columns, rows))
+                    yield self._block(chunk, rows, rows.start - begin)
+
+    def _block(self, chunk: str, rows: range, offset: int) -> Block:
+        tidy = self._splitter.convert(chunk, self._as_floats) if self._mark == "." else None
+        if tidy is not None and len(tidy) >= offset + len(rows):
+            tidy = tidy.slice(offset, len(rows))
+            features = tidy.select([self._places[position] for position in self._features])
+            last = tidy.column(tidy.num_columns - 1)
+            return Block(rows, features.to_tensor().to_numpy(), self._labels(last, rows))
+        try:
+            columns = [column.slice(offset, len(rows)) for column in self._splitter.split(chunk)]
+        except cells.BadRow:
+            columns = []
+        if not columns or len(columns[0]) < len(rows):
+            raise Refusal("it has changed since it was opened. Open it again.")
+        labels = self._labels(columns[self._label or 0], rows)
+        return Block(rows, self._matrix(columns, rows), labels)
 
     def _skip_to_rows(self, text: TextIO) -> None:
         for _ in range(self._layout.lines_above):
@@ -113,6 +127,14 @@ class _Csv(Reader):
         return surveys
 
     def _survey_chunk(self, chunk: str, position: int, line: int) -> Iterator[_Survey]:
+        delimiter = self._layout.delimiter
+        # Between semicolons a point needs looking at, and so does any comma inside a cell.
+        has_no_doubt = delimiter != ";" and ('"' if delimiter == "," else ",") not in chunk
+        sample = self._splitter.convert(chunk, self._as_sample) if has_no_doubt else None
+        if sample is not None and numbers.trim(sample.column(0)[-1:])[0].as_py():
+            kinds = set() if self._label is None else numbers.label_kinds(sample.column(1))
+            yield _Survey(position, len(sample), len(sample), {}, kinds)
+            return
         try:
             columns = self._splitter.split(chunk)
         except cells.BadRow as bad:
@@ -154,15 +176,15 @@ class _Csv(Reader):
             raise self._refusal(rows[row], self._features[column], f"is null. {tables.NULL_ADVICE}")
         return np.ascontiguousarray(values.reshape(self.width, len(rows)).T)
 
-    def _labels(self, columns: list[pa.Array], rows: range) -> np.ndarray | None:
+    def _labels(self, column: pa.Array, rows: range) -> np.ndarray | None:
         if self._label is None:
             return None
         is_text = self.label_dtype == np.object_
         if not is_text:
-            column = numbers.trim(columns[self._label])
+            column = numbers.trim(column)
             bad, reason = numbers.is_null(column), tables.NULL_LABEL
         else:
-            column = pc.utf8_trim_whitespace(columns[self._label])
+            column = pc.utf8_trim_whitespace(column)
             bad, reason = np.asarray(pc.equal(column, "")), tables.NULL_LABEL
             if not bad.any():
                 bad = np.asarray(pc.match_substring(column, "\N{REPLACEMENT CHARACTER}"))

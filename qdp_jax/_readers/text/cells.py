@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TextIO
 
 import pyarrow as pa
@@ -73,26 +73,36 @@ class Splitter:
         self._parse = pa.csv.ParseOptions(
             delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1
         )
-        self._convert = pa.csv.ConvertOptions(
-            check_utf8=False, column_types=dict.fromkeys(self._names, pa.string())
+        self._as_text = self.conversion(dict.fromkeys(range(width), pa.string()))
+
+    def conversion(self, types: Mapping[int, pa.DataType]) -> pa.csv.ConvertOptions:
+        named = {self._names[position]: kind for position, kind in types.items()}
+        return pa.csv.ConvertOptions(
+            check_utf8=False, column_types=named, include_columns=list(named), null_values=[]
         )
 
-    def split(self, chunk: str) -> list[pa.Array]:
-        chunk = chunk.removesuffix("\x1a")  # The end-of-file mark of DOS.
+    def convert(self, chunk: str, conversion: pa.csv.ConvertOptions) -> pa.RecordBatch | None:
+        """Some columns of a tidy chunk, or None if it is not tidy or a cell is not of its type."""
         data = chunk.encode()
         options = pa.csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
         try:
-            table = pa.csv.read_csv(pa.BufferReader(data), options, self._parse, self._convert)
+            table = pa.csv.read_csv(pa.BufferReader(data), options, self._parse, conversion)
         except pa.ArrowInvalid:
-            return self._split_untidy(chunk)
+            return None
         # pyarrow lets a quote that is never closed swallow the rows after it.
         if '"' in chunk and (
             chunk.count('"') % 2 or table.num_rows != chunk.rstrip("\n").count("\n") + 1
         ):
-            return self._split_untidy(chunk)
-        return table.combine_chunks().to_batches()[0].columns if table.num_rows else []
+            return None
+        return table.combine_chunks().to_batches()[0] if table.num_rows else None
+
+    def split(self, chunk: str) -> list[pa.Array]:
+        """All columns of any chunk, as strings."""
+        chunk = chunk.removesuffix("\x1a")  # The end-of-file mark of DOS.
+        batch = self.convert(chunk, self._as_text)
+        return self._split_untidy(chunk) if batch is None else batch.columns
 
     def _split_untidy(self, chunk: str) -> list[pa.Array]:
         """Allows lines of spaces and delimiters at the ends of rows, and finds a ragged row."""
