@@ -8,12 +8,16 @@ import numpy as np
 MIN_SIDE = 16
 
 
-def hadamard_matrix(side: int, bits: int, dtype: np.dtype) -> np.ndarray:
-    """The ±1 matrix that transforms the lowest `bits` of an index below `side`."""
+def hadamard_signs(bits: int) -> np.ndarray:
     index = np.arange(1 << bits)
-    block = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
+    return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
+
+
+def hadamard_matrix(bits: int, dtype: np.dtype) -> np.ndarray:
+    """The signs, padded with zeros to a size that a dot takes, for sheets of this real type."""
+    signs = np.pad(hadamard_signs(bits), (0, max(MIN_SIDE - (1 << bits), 0)))
     # Signs are exact in float16, where the matrix units are fastest.
-    return np.kron(np.eye(side >> bits), block).astype(np.float16 if dtype == np.float32 else dtype)
+    return signs.astype(np.float16 if dtype == np.float32 else dtype)
 
 
 def multiply(matrix: jax.Array, sheet: jax.Array, axis: int) -> jax.Array:

@@ -58,6 +58,9 @@ def launch(
 
 def positions(size: int, axis: int) -> jax.Array:
     """0 to `size` - 1 along one axis of a 2-D tile."""
+    if size == 1 and axis == 0:
+        # Scalars have no layout, and Triton takes long to settle those of many tiny tiles.
+        return jnp.int32(0)
     return jax.lax.broadcasted_iota(jnp.int32, (size, 1) if axis == 0 else (1, size), axis)
 
 
@@ -76,10 +79,24 @@ def load(
 
 
 def store(
-    ref: Any, rows: jax.Array, columns: jax.Array, values: jax.Array, mask: jax.Array | None = None
+    ref: Any,
+    rows: jax.Array,
+    columns: jax.Array,
+    values: jax.Array,
+    mask: jax.Array | None = None,
+    **hints: Any,
 ) -> None:
-    rows, columns, mask = _broadcast(rows, columns, mask)
-    plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask)
+    rows, columns, mask = _broadcast(rows, columns, mask, values.shape)
+    plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask, **hints)
+
+
+def zeros_laid_out_for(ref: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Zeros that Triton spreads over threads as it does a store to `ref[rows, columns]`.
+
+    Triton takes layouts from loads. A tile computed from scratch gets a default one, and reaches
+    each store through shared memory; one that starts from this load, which reads nothing, does not.
+    """
+    return load(ref, rows, columns, pl.program_id(0) < 0)
 
 
 def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
@@ -88,8 +105,8 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     return first & second
 
 
-def _broadcast(rows: Any, columns: Any, mask: Any) -> tuple[Any, Any, Any]:
-    shape = jnp.broadcast_shapes(jnp.shape(rows), jnp.shape(columns))
+def _broadcast(rows: Any, columns: Any, mask: Any, shape: Any = ()) -> tuple[Any, Any, Any]:
+    shape = jnp.broadcast_shapes(jnp.shape(rows), jnp.shape(columns), shape)
     rows, columns = (jnp.broadcast_to(jnp.int32(index), shape) for index in (rows, columns))
     return rows, columns, None if mask is None else jnp.broadcast_to(mask, shape)
 

@@ -1,52 +1,17 @@
-"""Amplitude states: each row over its norm, padded with zeros."""
+"""Amplitude states, each row over its norm and padded with zeros, and their gradient."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
 
-from .launch import below, both, launch, load, positions, store
-from .pairs import interleave
-from .scaling import Norm, scale_for
-from .tiles import NormaliseTile, Target, ceil_log2
-
-# Neither field of a `Norm` is ever negative.
-_PENDING = -1.0
-# Polls, of about a microsecond each, before a program stops waiting for the others of its row.
-_PATIENCE = 200
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """How rows are cut into tiles. Widths count real values, so two for a complex one."""
-
-    tile: NormaliseTile
-    parts: int
-    width: int
-    dtype: Any
-
-    @property
-    def block(self) -> int:
-        return self.parts * self.tile.columns
-
-    @property
-    def input_chunks(self) -> int:
-        return pl.cdiv(self.width, self.block)
-
-    def place(self, chunks: int) -> tuple[jax.Array, jax.Array]:
-        """This program's rows and its chunk of them."""
-        program, count = pl.program_id(0), jnp.int32(chunks)
-        rows = jax.lax.div(program, count) * self.tile.rows + positions(self.tile.rows, 0)
-        return rows, jax.lax.rem(program, count)
-
-    def read(self, x_ref: Any, rows: jax.Array, chunk: jax.Array, chunks: int) -> jax.Array:
-        columns = chunk * self.block + positions(self.block, 1)
-        in_row = columns < self.width if self.width < chunks * self.block else None
-        mask = both(below(rows, x_ref.shape[0], self.tile.rows), in_row)
-        return load(x_ref, rows, columns, mask).astype(self.dtype)
+from .launch import below, both, load, positions, store
+from .pairs import deinterleave, interleave
+from .row_norms import NormThenWrite
+from .scaling import Norm
+from .tiles import NormaliseTile, Target
 
 
 def normalised_states(
@@ -63,101 +28,99 @@ def normalised_states(
 
     With a `tolerance`, rows are not divided but must have a norm that close to 1.
     """
-    rows, size = out.shape
-    parts = 2 if jnp.iscomplexobj(x) else 1
-    layout = _Layout(tile, parts, parts * x.shape[1], working_dtype)
-    chunks = size // tile.columns
-    row_blocks = pl.cdiv(rows, tile.rows)
-    run = functools.partial(launch, warps=tile.warps, target=target)
-    write = functools.partial(
-        run,
-        functools.partial(_write_kernel, layout=layout, size=size, tolerance=tolerance, fill=fill),
-        name="normalise",
-        programs=row_blocks * chunks,
+    chunks = _Chunks(x, out, working_dtype, tile, out.shape[1] // tile.columns)
+
+    def write(out_ref: Any, rows: jax.Array, chunk: Any, values: jax.Array, norm: Norm) -> None:
+        valid = norm.is_valid(tolerance)
+        values = jnp.where(valid, norm.divide(values) if tolerance is None else values, fill)
+        if _parts(out) > _parts(x):
+            values = interleave(values, jnp.where(valid, jnp.zeros_like(values), fill))
+        columns, mask = chunks.columns(out_ref, rows, chunk, out)
+        store(out_ref, rows, columns, values, mask, eviction_policy=chunks.policy(True))
+
+    def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> jax.Array:
+        return chunks.read(refs[0], rows, chunk, x, is_last_read)
+
+    return chunks.kernel("normalise", read, Norm.of, write, 2, target)([x], out)
+
+
+def row_norms(x: jax.Array, tile: NormaliseTile, target: Target) -> Norm:
+    """The norm of each row, in one pass. The tile must have one row."""
+    chunks = _Chunks(x, x, jnp.finfo(x.dtype).dtype, tile, pl.cdiv(x.shape[1], tile.columns))
+
+    def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> jax.Array:
+        return chunks.read(refs[0], rows, chunk, x, is_last_read)
+
+    return chunks.kernel("row", read, Norm.of, None, 2, target).norms([x])
+
+
+def normalise_gradient(
+    x: jax.Array, cotangent: jax.Array, working_dtype: Any, tile: NormaliseTile, target: Target
+) -> jax.Array:
+    """The cotangent of `x`: what of the state's is orthogonal to the state, over the norm."""
+    chunks = _Chunks(x, cotangent, working_dtype, tile, pl.cdiv(x.shape[1], tile.columns))
+
+    def conjugate(values: jax.Array) -> jax.Array:
+        """JAX's cotangent of a complex value is the conjugate of the gradient in its parts."""
+        is_imaginary = positions(values.shape[1], 1) & 1 == 1
+        return jnp.where(is_imaginary, -values, values) if _parts(x) == 2 else values
+
+    def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> Any:
+        values = chunks.read(refs[0], rows, chunk, x, is_last_read)
+        pull = chunks.read(refs[1], rows, chunk, cotangent, is_last_read)
+        return values, deinterleave(pull).re if _parts(cotangent) > _parts(x) else conjugate(pull)
+
+    def write(out_ref: Any, rows: jax.Array, chunk: Any, pair: Any, norm: Norm) -> None:
+        values, pull = pair
+        along = (values * norm.scale) * (norm.overlap / norm.squares)
+        gradient = ((pull - along) * jax.lax.rsqrt(norm.squares)) * norm.scale
+        columns, mask = chunks.columns(out_ref, rows, chunk, x)
+        gradient = jnp.where(norm.is_valid(), conjugate(gradient), 0)
+        store(out_ref, rows, columns, gradient, mask, eviction_policy=chunks.policy(True))
+
+    kernel = chunks.kernel(
+        "normalise_gradient", read, lambda pair: Norm.of(*pair), write, 3, target
     )
-    if chunks == 1:
-        return write([x], [out])[0]
-    board = jax.ShapeDtypeStruct((rows, 2 * layout.input_chunks), working_dtype)
-    if tile.cooperative:
-        pending = jnp.full(board.shape, _PENDING, board.dtype)
-        return write([x, pending], [out, board], aliases={1: 1})[0]
-    (norms,) = run(
-        functools.partial(_norm_kernel, layout=layout),
-        [x],
-        [board],
-        name="partial_norms",
-        programs=row_blocks * layout.input_chunks,
-    )
-    return write([x, jnp.concatenate(Norm(*jnp.split(norms, 2, 1)).merged(), 1)], [out])[0]
+    return kernel([x, cotangent], jax.ShapeDtypeStruct(x.shape, x.dtype))
 
 
-def _publish(board_ref: Any, rows: jax.Array, chunk: jax.Array, norm: Norm) -> None:
-    for field, value in enumerate(norm):
-        store(board_ref, rows, field * (board_ref.shape[1] // 2) + chunk, value)
+def _parts(array: Any) -> int:
+    return 2 if jnp.issubdtype(array.dtype, jnp.complexfloating) else 1
 
 
-def _norm_kernel(x_ref: Any, board_ref: Any, *, layout: _Layout) -> None:
-    rows, chunk = layout.place(layout.input_chunks)
-    _publish(board_ref, rows, chunk, Norm.of(layout.read(x_ref, rows, chunk, layout.input_chunks)))
+class _Chunks:
+    """Cuts the rows of an input and of its states into `count` chunks at the same amplitudes."""
 
+    def __init__(self, x: Any, states: Any, dtype: Any, tile: NormaliseTile, count: int) -> None:
+        self.x, self.states, self.dtype, self.tile, self.count = x, states, dtype, tile, count
 
-def _write_kernel(
-    x_ref: Any, *refs: Any, layout: _Layout, size: int, tolerance: float | None, fill: float
-) -> None:
-    tile = layout.tile
-    chunks = size // tile.columns
-    rows, chunk = layout.place(chunks)
-    values = layout.read(x_ref, rows, chunk, chunks)
-    if chunks == 1:
-        (out_ref,) = refs
-        norm = Norm.of(values)
-    elif tile.cooperative:
-        _, out_ref, board_ref = refs
-        norm = _exchange(x_ref, board_ref, rows, chunk, Norm.of(values), layout)
-    else:
-        norm_ref, out_ref = refs
-        norm = Norm(load(norm_ref, rows, 0), load(norm_ref, rows, 1))
+    def columns(self, ref: Any, rows: jax.Array, chunk: Any, array: Any) -> tuple[jax.Array, Any]:
+        """A chunk's real columns in `ref`, which holds `array`, and the mask of those that exist."""
+        block = _parts(array) * self.tile.columns
+        columns = positions(block, 1) if chunk is None else chunk * block + positions(block, 1)
+        # If a thread holds the values of 16 bytes of states, interleaving moves none between threads.
+        run = _parts(array) * 16 // self.states.dtype.itemsize
+        columns = plt.max_contiguous(columns, (1, min(run, block)))
+        in_row = columns < ref.shape[1] if ref.shape[1] < self.count * block else None
+        return columns, both(below(rows, ref.shape[0], self.tile.rows), in_row)
 
-    valid = norm.is_valid(tolerance)
-    values = jnp.where(valid, norm.divide(values) if tolerance is None else values, fill)
-    values = values.astype(out_ref.dtype)
-    if out_ref.shape[1] > layout.parts * size:
-        values = interleave(values, jnp.where(valid, jnp.zeros_like(values), fill))
-    columns = chunk * values.shape[1] + positions(values.shape[1], 1)
-    store(out_ref, rows, columns, values, below(rows, out_ref.shape[0], tile.rows))
-
-
-def _exchange(
-    x_ref: Any, board_ref: Any, row: jax.Array, chunk: jax.Array, own: Norm, layout: _Layout
-) -> Norm:
-    """Posts this chunk's norm, and returns the row's once every chunk has posted.
-
-    Each word on the board shows by itself whether it is ready, so no ordering is needed. Nothing
-    promises that a row's programs run together, so one that waits too long does the work itself.
-    """
-    chunks = layout.input_chunks
-    pl.when(chunk < chunks)(lambda: _publish(board_ref, row, chunk, own))
-    # A slot for every thread makes each reduction span the warps, so that they all see one verdict.
-    slots = positions(max(1 << ceil_log2(chunks), 32 * layout.tile.warps), 1)
-    used = slots < chunks
-
-    def poll(state: tuple[jax.Array, jax.Array, Norm]) -> tuple[jax.Array, jax.Array, Norm]:
-        norms = Norm(
-            *(load(board_ref, row, k * chunks + slots, used, volatile=True) for k in (0, 1))
+    def read(self, ref: Any, rows: jax.Array, chunk: Any, array: Any, is_last: bool) -> jax.Array:
+        columns, mask = self.columns(ref, rows, chunk, array)
+        return load(ref, rows, columns, mask, eviction_policy=self.policy(is_last)).astype(
+            self.dtype
         )
-        missing = jnp.max(((norms.scale < 0) | (norms.squares < 0)).astype(jnp.int32))
-        return missing, state[1] + 1, norms
 
-    def compute(other: jax.Array, norms: Norm) -> Norm:
-        norm = Norm.of(layout.read(x_ref, row, other, chunks))
-        _publish(board_ref, row, other, norm)
-        return jax.tree.map(functools.partial(jnp.where, slots == other), norm, norms)
+    def policy(self, is_last_use: bool) -> str | None:
+        """Keeps the L2 cache for what a lagged kernel will read again."""
+        if self.tile.lag is None:
+            return None
+        return "evict_first" if is_last_use else "evict_last"
 
-    blank = jnp.zeros(slots.shape, layout.dtype)
-    missing, _, norms = jax.lax.while_loop(
-        lambda state: (state[0] > 0) & (state[1] < _PATIENCE),
-        poll,
-        (jnp.int32(1), jnp.int32(0), Norm(blank, blank)),
-    )
-    norms = jax.lax.fori_loop(jnp.int32(0), missing * chunks, compute, norms)
-    return Norm(jnp.where(used, norms.scale, scale_for(blank)), norms.squares).merged()
+    def kernel(
+        self, name: str, read: Any, measure: Any, write: Any, fields: int, target: Target
+    ) -> NormThenWrite:
+        rows, width = self.x.shape
+        counts = pl.cdiv(width, self.tile.columns), self.count
+        return NormThenWrite(
+            name, read, measure, write, fields, self.dtype, rows, *counts, self.tile, target
+        )

@@ -25,6 +25,11 @@ class Pair(NamedTuple):
             self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re
         )
 
+    def plus(self, other: "Pair") -> "Pair":
+        if self.im is None and other.im is None:
+            return Pair(self.re + other.re)
+        return Pair(self.re + other.re, self.imag + other.imag)
+
     def scaled(self, factor: Any) -> "Pair":
         return jax.tree.map(lambda part: part * factor, self)
 

@@ -1,7 +1,7 @@
 """Quadratic phase polynomials, θ(b) = c + Σ a_i b_i + Σ_{i<j} J_ij b_i b_j. These run in XLA."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,54 +24,60 @@ def take(values: jax.Array, index: np.ndarray) -> jax.Array:
     return values.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def bit_table(bits: int, dtype: np.dtype) -> jax.Array:
-    """The bits of every index below 2**bits, a row each."""
-    shape = (1 << bits, bits)
-    index, bit = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
-    return ((index >> bit) & 1).astype(dtype)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Polynomial:
+    """One polynomial a row, in turns or radians. A row holds c unless it is 0, then a, then J."""
 
-
-class Polynomial(NamedTuple):
-    """One polynomial a row, in turns or radians: c (rows, 1), a (rows, n), J (rows, n(n-1)/2)."""
-
-    constant: jax.Array
-    single: jax.Array
-    pair: jax.Array
+    terms: jax.Array
+    qubits: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def qubits(self) -> int:
-        return self.single.shape[1]
+    def _start(self) -> int:
+        return self.terms.shape[1] - self.qubits * (self.qubits + 1) // 2
 
-    def on(self, bits: Sequence[int]) -> "Polynomial":
+    def _pairs(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._start + self.qubits + pair_index(first, second, self.qubits)
+
+    def on(self, bits: Sequence[int], constant: bool = True) -> "Polynomial":
         """The polynomial of just these bits, in this order, with the others at 0."""
         chosen = np.array(bits, int)
-        first, second = np.triu_indices(len(bits), 1)
-        pairs = pair_index(chosen[first], chosen[second], self.qubits)
-        return Polynomial(self.constant, take(self.single, chosen), take(self.pair, pairs))
+        pairs = self._pairs(*(chosen[member] for member in np.triu_indices(len(bits), 1)))
+        columns = np.concatenate([np.arange(self._start * constant), self._start + chosen, pairs])
+        return Polynomial(take(self.terms, columns), len(bits))
 
     def values(self) -> jax.Array:
         """θ at every index, (rows, 2**n). For few bits: each index costs every term."""
-        bits = bit_table(self.qubits, self.single.dtype)
+        return _sum_where_set(self.terms, self.masks(), self.qubits)
+
+    def masks(self) -> np.ndarray:
+        """For each term, the bits that an index must have for it to count."""
         first, second = np.triu_indices(self.qubits, 1)
-        monomials = jnp.concatenate([bits, take(bits, first) * take(bits, second)], 1)
-        terms = jnp.concatenate([self.single, self.pair], 1)
-        return self.constant + jnp.sum(terms[:, None] * monomials[None], -1, dtype=terms.dtype)
+        singles, pairs = 1 << np.arange(self.qubits), (1 << first) | (1 << second)
+        return np.concatenate([np.zeros(self._start, int), singles, pairs])
 
     def couplings(self, inner: Sequence[int], outer: Sequence[int]) -> jax.Array:
         """What each setting of the outer bits adds to each inner a_i: (rows, 2**outer, inner)."""
-        index = pair_index(np.array(inner, int)[:, None], np.array(outer, int), self.qubits)
-        bits = bit_table(len(outer), self.pair.dtype)
-        return jnp.sum(take(self.pair, index)[:, None] * bits[None, :, None], -1, dtype=bits.dtype)
+        pairs = take(self.terms, self._pairs(np.array(inner, int)[:, None], np.array(outer, int)))
+        return _sum_where_set(pairs, 1 << np.arange(len(outer)), len(outer))
 
     def blocks(self, inner: Sequence[int]) -> "Polynomial":
         """The polynomials of the inner bits, a row for each state and setting of its other bits."""
         outer = [bit for bit in range(self.qubits) if bit not in inner]
-        own = self.on(inner)
         if not outer:
-            return own
-        single = own.single[:, None] + self.couplings(inner, outer)
-        return Polynomial(
-            self.on(outer).values().reshape(-1, 1),
-            single.reshape(-1, len(inner)),
-            jnp.repeat(own.pair, 1 << len(outer), 0),
+            return self.on(inner)
+        own = self.on(inner, constant=False).terms[:, None]
+        changes = [self.on(outer).values()[..., None], self.couplings(inner, outer)]
+        padding = (0, 0), (0, 0), (0, own.shape[2] - len(inner))
+        terms = jnp.pad(own, ((0, 0), (0, 0), (1, 0))) + jnp.pad(
+            jnp.concatenate(changes, 2), padding
         )
+        return Polynomial(terms.reshape(-1, terms.shape[2]), len(inner))
+
+
+def _sum_where_set(terms: jax.Array, masks: np.ndarray, bits: int) -> jax.Array:
+    """For each index below 2**bits, as a new second axis, the sum of the terms whose mask it covers."""
+    spare = (1,) * (terms.ndim - 2)
+    index = jnp.arange(1 << bits, dtype=jnp.int32).reshape(1, -1, *spare, 1)
+    masks = masks.astype(np.int32).reshape(1, 1, *spare, len(masks))
+    return jnp.sum(jnp.where(index & masks == masks, terms[:, None], 0), -1, dtype=terms.dtype)

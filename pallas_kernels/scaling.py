@@ -1,6 +1,6 @@
 """Sums of squares that neither overflow nor underflow."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +15,34 @@ def scale_for(peak: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((top - exponent) << info.nmant, peak.dtype)
 
 
+def _total(values: jax.Array) -> jax.Array:
+    return jnp.sum(values, -1, keepdims=True)
+
+
 class Norm(NamedTuple):
-    """A norm, as sqrt(squares) / scale. Arrays keep the reduced axis, with length 1."""
+    """A norm, as sqrt(squares) / scale. Arrays keep the reduced axis, with length 1.
+
+    `overlap`, where present, is the scaled values' dot product with another vector.
+    """
 
     scale: jax.Array
     squares: jax.Array
+    overlap: Any = None
 
     @staticmethod
-    def of(values: jax.Array) -> "Norm":
+    def of(values: jax.Array, other: jax.Array | None = None) -> "Norm":
         """The norm along the last axis of real values."""
         scale = scale_for(jnp.max(jnp.abs(values), -1, keepdims=True))
         scaled = values * scale
-        return Norm(scale, jnp.sum(scaled * scaled, -1, keepdims=True))
+        overlap = None if other is None else _total(scaled * other)
+        return Norm(scale, _total(scaled * scaled), overlap)
 
     def merged(self) -> "Norm":
         """The norm of a whole, from those of its parts along the last axis."""
         scale = jnp.min(self.scale, -1, keepdims=True)
         ratio = scale * scale_for(self.scale)
-        return Norm(scale, jnp.sum(self.squares * ratio * ratio, -1, keepdims=True))
+        overlap = None if self.overlap is None else _total(self.overlap * ratio)
+        return Norm(scale, _total(self.squares * ratio * ratio), overlap)
 
     def is_valid(self, tolerance: float | None = None) -> jax.Array:
         """Whether the norm is finite and not zero, or else within `tolerance` of 1."""

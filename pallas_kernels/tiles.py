@@ -1,4 +1,9 @@
-"""Tile choices: pure functions of shape, type and device."""
+"""Tile choices: pure functions of shape, type and device, measured on an H200.
+
+A tile never shrinks to fit a small batch: masks cost nothing there, and Triton has crashed on
+tiles of one element. Only `normalise_tile` depends on the card. The others keep within 64 KiB of
+shared memory and need nothing of the L2 cache.
+"""
 
 import dataclasses
 import re
@@ -10,8 +15,12 @@ import numpy as np
 class Target:
     """The device that a kernel is being compiled for."""
 
+    platform: str  # "cuda", "rocm" or "interpret"
     device_kind: str
-    interpret: bool = False
+
+    @property
+    def interpret(self) -> bool:
+        return self.platform == "interpret"
 
     @property
     def is_large(self) -> bool:
@@ -20,7 +29,7 @@ class Target:
 
 
 # The interpreter takes the tiles of the card that was measured.
-INTERPRETER = Target("NVIDIA H200", interpret=True)
+INTERPRETER = Target("interpret", "NVIDIA H200")
 
 
 def ceil_log2(value: int) -> int:
@@ -29,45 +38,67 @@ def ceil_log2(value: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class NormaliseTile:
-    """Each program writes `rows` × `columns` amplitudes.
+    """Each program takes `rows` × `columns` amplitudes.
 
-    With `cooperative`, the programs of one row exchange partial norms while its values wait in
-    registers. Otherwise a row of several tiles is read twice.
+    A row of several tiles is read twice: by two launches, or if there is a `lag`, by one in which
+    the second read comes that many tiles after the first.
     """
 
     rows: int
     columns: int
     warps: int
-    cooperative: bool = False
+    lag: int | None = None
 
 
-def normalise_tile(
-    rows: int, width: int, qubits: int, value_bytes: int, target: Target
-) -> NormaliseTile:
-    size = 1 << qubits
-    columns = (16 << 10) // value_bytes
-    if size <= columns:
-        return NormaliseTile(min(max(columns // 2 // size, 1), 1 << ceil_log2(rows)), size, 4)
-    return NormaliseTile(1, columns, 4, cooperative=target.is_large and width <= 256 * columns)
+def normalise_tile(width: int, span: int, held: int, target: Target) -> NormaliseTile:
+    """For rows of `width` inputs and `span` outputs, where a column takes `held` register bytes."""
+    span = 1 << ceil_log2(span)
+    size = span * held
+    if size <= ((64 << 10) if target.is_large else (32 << 10)):
+        return NormaliseTile(max((2 << 10) // size, 1), span, max(size >> 12, 4))
+    row_bytes = width * held
+    tile_bytes = (32 << 10) if (1 << 20) < row_bytes <= (4 << 20) or held > 4 else (16 << 10)
+    # The lag must outlast a read from memory, and with one row must still fit in the L2 cache.
+    lag_bytes = row_bytes + ((8 << 20) if row_bytes <= (1 << 20) else (4 << 20))
+    is_lagged = target.is_large and row_bytes <= (4 << 20)
+    lag = lag_bytes // tile_bytes if is_lagged else None
+    return NormaliseTile(1, tile_bytes // held, tile_bytes >> 12, lag)
 
 
 @dataclasses.dataclass(frozen=True)
 class ProductTile:
-    """For each of `rows` rows, a program writes 2**`unrolled_bits` runs of 2**`lane_bits`."""
+    """How a program's amplitudes of each of its `rows` rows are indexed, lowest bits first.
+
+    `thread_bits` vary within a thread, `lane_bits` across threads, and `store_bits` from one store
+    to the next.
+    """
 
     rows: int
+    thread_bits: int
     lane_bits: int
-    unrolled_bits: int
+    store_bits: int
     warps: int
 
+    @property
+    def bits(self) -> int:
+        return self.thread_bits + self.lane_bits + self.store_bits
 
-def product_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> ProductTile:
-    warps = 4
-    thread_bits = ceil_log2(16 // dtype.itemsize)
-    unrolled_bits = min(max(qubits - thread_bits - 2, 0), 5)
-    lane_bits = min(qubits - unrolled_bits, thread_bits + 7)
-    tile_rows = max((32 * warps) << thread_bits >> lane_bits, 1)
-    return ProductTile(min(tile_rows, 1 << ceil_log2(rows)), lane_bits, unrolled_bits, warps)
+
+def product_tile(qubits: int, dtype: np.dtype) -> ProductTile:
+    # A thread needs many amplitudes, to pay for the sines and cosines that it computes.
+    narrow = np.finfo(dtype).bits == 32
+    if qubits > 10:
+        return ProductTile(1, 1, 5, 5, 1) if narrow else ProductTile(1, 0, 7, 4, 4)
+    thread_bits = min(qubits // 2 + 1, 5) if narrow else min(qubits, 4)
+    lane_bits = qubits - thread_bits
+    return ProductTile(64 >> lane_bits, thread_bits, lane_bits, 0, 2)
+
+
+def product_gradient_tile(qubits: int, dtype: np.dtype) -> ProductTile | None:
+    """None where a state is too small beside its factors for the kernel to pay."""
+    if qubits < 10:
+        return None
+    return ProductTile(1, 0, 6, 5 if qubits > 10 and np.finfo(dtype).bits == 32 else 4, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +106,9 @@ class DiagonalTile:
     """Which bits of the index one pass holds.
 
     A program holds 2**`sheet_bits` sheets of `height` × 2**`column_bits` amplitudes. Columns are
-    the lowest bits of the index; `row_bits` start at bit `start`, and the sheets' bits follow
-    them. The pass transforms the row and sheet bits, and the columns too if they end at `start`
-    and `transforms_columns` is set. Rows beyond 2**`row_bits` hold further states.
+    the lowest bits of the index; `row_bits` start at bit `start`, and the sheets' bits follow them.
+    The pass transforms the row and sheet bits, and the columns if it `transforms_columns`. Where
+    there are no row bits, each line of a sheet may be another state.
     """
 
     height: int
@@ -89,18 +120,25 @@ class DiagonalTile:
     transforms_columns: bool = False
 
 
-def diagonal_tiles(qubits: int, dtype: np.dtype, target: Target) -> tuple[DiagonalTile, ...]:
+def diagonal_tiles(qubits: int, dtype: np.dtype) -> tuple[DiagonalTile, ...]:
     """The passes that between them transform every bit once, lowest bits first."""
     side = 6 if dtype == np.complex64 else 5
-    columns = min(qubits, side)
-    rows = min(qubits - columns, side)
-    tiles = [DiagonalTile(1 << side, columns, columns, rows, 0, 4, transforms_columns=True)]
-    done = columns + rows
+    if qubits < 8:
+        done, columns = qubits, min(qubits, 4)
+        tiles = [
+            DiagonalTile(32 if qubits <= 4 else 16, columns, columns, 0, qubits - columns, 1, True)
+        ]
+    else:
+        # Ten bits fit one warp, which is the cheapest start while one more pass can finish.
+        done = min(qubits, 10 if 12 < qubits <= 16 else 2 * side)
+        rows = columns = done // 2 if side == 6 else 4
+        warps = {6: 4 if done == 12 else 1, 5: 2 if done == 10 else 1}[side]
+        tiles = [DiagonalTile(1 << rows, columns, columns, rows, done - 2 * rows, warps, True)]
     while done < qubits:
         passes = -(-(qubits - done) // (side + 2))
         bits = -(-(qubits - done) // passes)
         rows = 0 if bits <= 4 else min(bits, side)
-        columns = min(2 * side - bits, 8)
+        columns = min(max(2 * side - bits, side - 1), 8)
         tiles.append(DiagonalTile(1 << rows, columns, done, rows, bits - rows, 4))
         done += bits
     return tuple(tiles)

@@ -165,12 +165,11 @@ class Iqp(Diagonal):
         return qubits * (qubits + 1) // 2
 
     def polynomial(self, x: jax.Array, angle: Angle) -> Polynomial:
-        terms, qubits = angle(1, x), self.qubits(x.shape[1])
-        return Polynomial(jnp.zeros_like(terms[:, :1]), terms[:, :qubits], terms[:, qubits:])
+        return Polynomial(angle(1, x), self.qubits(x.shape[1]))
 
 
 @dataclasses.dataclass(frozen=True)
-class DiagonalState(Diagonal):
+class DiagonalState(Iqp):
     """Rows hold c, a, then J."""
 
     name = "diagonal_state"
@@ -180,6 +179,3 @@ class DiagonalState(Diagonal):
 
     def width(self, qubits: int) -> int:
         return 1 + Iqp().width(qubits)
-
-    def polynomial(self, x: jax.Array, angle: Angle) -> Polynomial:
-        return Polynomial(*jnp.split(angle(1, x), [1, 1 + self.qubits(x.shape[1])], 1))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._families.base import Encoding, States
+from qdp_jax._rowwise import Kernel
 from qdp_jax.pallas_kernels import tiles
-from qdp_jax.pallas_kernels.hadamard import hadamard_matrix
-from qdp_jax.pallas_kernels.phases import Polynomial, bit_table
+from qdp_jax.pallas_kernels.hadamard import hadamard_signs
+from qdp_jax.pallas_kernels.phases import Polynomial
 from qdp_jax.pallas_kernels.turns import phasor, to_turns
 
 # angle(factor, u) is factor·u, and angle(factor, u, v) is factor·u·v, in some additive unit.
@@ -33,7 +34,8 @@ class Diagonal(Encoding):
         """θ, as whole multiples of `angle`s: turns give its value, and radians its derivative."""
 
     def is_valid(self, x: jax.Array) -> jax.Array:
-        return jnp.all(jnp.isfinite(x), 1, keepdims=True)
+        """A flag for each row, or for each term where the terms are the row's values."""
+        return jnp.isfinite(x)
 
     @property
     def steps(self) -> str:
@@ -61,7 +63,7 @@ class Diagonal(Encoding):
 
     def xla(self, x: jax.Array, op: States) -> jax.Array:
         x = x.astype(op.working_dtype(x))
-        valid = self.is_valid(x)
+        valid = self.is_valid(x).all(1, keepdims=True)
         phases = _phasors(self, op.real_dtype, jnp.where(valid, x, 0))
         states = phases * 2 ** (-op.qubits / 2)
         for step in self.steps[1:]:
@@ -69,13 +71,50 @@ class Diagonal(Encoding):
         return op.masked(valid, states)
 
     def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
+        return self._kernel_states(self.steps, x.astype(op.working_dtype(x)), op, target)
+
+    def _kernel_turns(self, x: jax.Array, op: States, passes: int) -> Polynomial:
+        turns = self.turns(x, op.real_dtype)
+        # Left alone, XLA would compile the whole mapping again into each of its uses.
+        return turns if passes == 1 else jax.lax.optimization_barrier(turns)
+
+    def _kernel_states(
+        self, steps: str, x: jax.Array, op: States, target: tiles.Target
+    ) -> jax.Array:
         from qdp_jax.pallas_kernels.diagonal import diagonal_states
 
-        x = x.astype(op.working_dtype(x))
-        gain = jnp.where(self.is_valid(x), 1, op.fill).astype(op.real_dtype)
-        passes = tiles.diagonal_tiles(op.qubits, op.dtype, target)
-        turns = self.turns(x, op.real_dtype)
-        return diagonal_states(self.steps, turns, gain, op.out(x), passes, target)
+        passes = tiles.diagonal_tiles(op.qubits, op.dtype)
+        turns = self._kernel_turns(x, op, len(passes))
+        return diagonal_states(steps, turns, self.is_valid(x), op.fill, op.out(x), passes, target)
+
+    def backward_kernel(self, op: States) -> Kernel:
+        return functools.partial(self._gradient, op)
+
+    def _gradient(
+        self, op: States, target: tiles.Target, x: jax.Array, cotangent: jax.Array
+    ) -> jax.Array:
+        """Runs the cotangent back through the circuit, whose steps are all symmetric matrices."""
+        from qdp_jax.pallas_kernels.diagonal import evolved
+        from qdp_jax.pallas_kernels.normalise import row_norms
+
+        wide = x.astype(op.working_dtype(x))
+        passes = tiles.diagonal_tiles(op.qubits, op.dtype)
+        turns = self._kernel_turns(wide, op, len(passes))
+        norm = row_norms(cotangent, tiles.NormaliseTile(1, min(1 << op.qubits, 2048), 4), target)
+        size = jnp.sqrt(jnp.maximum(norm.squares, 1))
+        gain, steps = norm.scale / size, self.steps
+        pull = jnp.zeros(cotangent.shape, op.real_dtype)
+        while steps:
+            earlier = steps[: steps.rindex("D")]
+            cotangent = evolved(cotangent, gain, steps[len(earlier) :][::-1], turns, passes, target)
+            before = (
+                self._kernel_states(earlier, wide, op, target) if earlier else 2 ** (-op.qubits / 2)
+            )
+            pull -= (cotangent * before).imag
+            gain, steps = jnp.ones_like(gain), earlier
+        _, pull_back = jax.vjp(lambda x: _radians_everywhere(self.radians(x), op.real_dtype), wide)
+        gradient = pull_back(pull)[0] * size / norm.scale
+        return jnp.where(self.is_valid(wide).all(1, keepdims=True), gradient, 0).astype(x.dtype)
 
 
 def _in_radians(factor: Fraction | float, *values: jax.Array) -> jax.Array:
@@ -97,22 +136,28 @@ def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return high, x - high
 
 
-def _everywhere(theta: Polynomial) -> jax.Array:
+def _turns_everywhere(theta: Polynomial) -> jax.Array:
     """θ at every index, (rows, 2**n), from tables over the low and the high bits."""
     low, high = range(theta.qubits // 2), range(theta.qubits // 2, theta.qubits)
-    lower = theta.on(low).values() - theta.constant
-    total = theta.on(high).values()[:, :, None] + lower[:, None, :]
-    couplings, bits = theta.couplings(low, high), bit_table(len(low), total.dtype)
-    if jnp.issubdtype(total.dtype, jnp.floating):
-        total += jnp.einsum("rhk,lk->rhl", couplings, bits, precision="highest")
-    else:
-        total = sum((couplings[:, :, k, None] * bits[None, None, :, k] for k in low), total)
+    total = theta.on(high).values()[:, :, None] + theta.on(low, constant=False).values()[:, None]
+    couplings, index = theta.couplings(low, high), jnp.arange(1 << len(low), dtype=total.dtype)
+    for k in low:
+        total += couplings[:, :, k, None] * ((index >> k) & 1)[None, None]
     return total.reshape(len(total), -1)
+
+
+def _radians_everywhere(theta: Polynomial, real: np.dtype) -> jax.Array:
+    """The same for floats, as one matrix product, whose transpose reads a cotangent just once."""
+    low = theta.blocks(range(min(theta.qubits, 7)))
+    masks = low.masks()[:, None]
+    counts = (np.arange(1 << low.qubits) & masks == masks).astype(real)
+    values = jnp.matmul(low.terms.astype(real), counts, precision="highest")
+    return values.reshape(len(theta.terms), -1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _phasors(encoding: Diagonal, real: np.dtype, x: jax.Array) -> jax.Array:
-    value = phasor(_everywhere(encoding.turns(x, real)))
+    value = phasor(_turns_everywhere(encoding.turns(x, real)))
     return jax.lax.complex(value.re, value.imag)
 
 
@@ -122,7 +167,7 @@ def _phasors_jvp(
 ) -> tuple[jax.Array, jax.Array]:
     value = _phasors(encoding, real, *primals)
     _, change = jax.jvp(encoding.radians, primals, tangents)
-    theta = _everywhere(jax.tree.map(lambda terms: terms.astype(real), change))
+    theta = _radians_everywhere(change, real)
     return value, jax.lax.complex(-value.imag * theta, value.real * theta)
 
 
@@ -133,7 +178,7 @@ def hadamard_layer(states: jax.Array) -> jax.Array:
     groups = -(-qubits // _HADAMARD_BITS)
     for group in range(groups):
         bits = (qubits + group) // groups
-        matrix = hadamard_matrix(1 << bits, bits, np.dtype(np.float64)).astype(planes.dtype)
+        matrix = hadamard_signs(bits).astype(planes.dtype)
         # Each product moves the bits it transforms from the top of the index to the bottom.
         planes = planes.reshape(2 * len(states), 1 << bits, -1)
         planes = jnp.einsum("sgr,gh->srh", planes, matrix, precision="highest")

@@ -1,7 +1,6 @@
 """States that are the row itself, over its norm."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from qdp_jax import _checks
 from qdp_jax._families.base import Encoding, States
 from qdp_jax._narrowing import Narrowing
+from qdp_jax._rowwise import Kernel
 from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.pairs import interleave
 from qdp_jax.pallas_kernels.scaling import Norm
@@ -88,15 +88,24 @@ class Normalise(Encoding):
             working_dtype=real,
             tolerance=self.tolerance,
             fill=op.fill,
-            tile=_tile(x, op, real, target),
+            tile=tiles.normalise_tile(x.shape[1], 1 << op.qubits, _value_bytes(x, real), target),
             target=target,
         )
+
+    def backward_kernel(self, op: States) -> Kernel | None:
+        def gradient(target: tiles.Target, x: jax.Array, cotangent: jax.Array) -> jax.Array:
+            from qdp_jax.pallas_kernels.normalise import normalise_gradient
+
+            real, width = op.working_dtype(x), x.shape[1]
+            tile = tiles.normalise_tile(width, width, 2 * _value_bytes(x, real), target)
+            return normalise_gradient(x, cotangent, real, tile, target)
+
+        return None if self.pad or self.tolerance is not None else gradient
 
 
 def norm_of(x: jax.Array) -> Norm:
     return Norm.of(interleave(x.real, x.imag) if _checks.is_complex(x.dtype) else x)
 
 
-def _tile(x: Any, op: States, real: np.dtype, target: tiles.Target) -> tiles.NormaliseTile:
-    value_bytes = real.itemsize * (2 if _checks.is_complex(x.dtype) else 1)
-    return tiles.normalise_tile(*x.shape, op.qubits, value_bytes, target)
+def _value_bytes(x: jax.Array, real: np.dtype) -> int:
+    return real.itemsize * (2 if _checks.is_complex(x.dtype) else 1)

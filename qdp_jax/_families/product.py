@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from qdp_jax import _checks
 from qdp_jax._families.base import Encoding, States
+from qdp_jax._rowwise import Kernel
 from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.pairs import Pair, interleave
 from qdp_jax.pallas_kernels.phases import take
 
 Qubit = tuple[Pair, Pair, jax.Array]
+# From this size, float64 sines and cosines cost less in a step of their own than in every thread.
+_MAP_FIRST_QUBITS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,12 +75,56 @@ class Product(Encoding):
         low, high = _table(factors[:, : op.qubits // 2]), _table(factors[:, op.qubits // 2 :])
         return op.masked(valid, (high[:, :, None] * low[:, None, :]).reshape(len(x), -1))
 
+    def scratch_bytes(self, op: States) -> int:
+        return 32 * op.qubits if _checks.is_wide(op.dtype) else 0
+
     def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
         from qdp_jax.pallas_kernels.product import product_states
 
-        mapping = self._mapping(x, op.qubits, op.working_dtype(x))
-        tile = tiles.product_tile(len(x), op.qubits, op.dtype, target)
-        return product_states(x, mapping, op.out(x), op.fill, tile, target)
+        real = op.working_dtype(x)
+        if real == np.float64 and op.qubits >= _MAP_FIRST_QUBITS:
+            return states_of_factors(*self.factors(x, op.qubits, real), op, target)
+        tile = tiles.product_tile(op.qubits, op.dtype)
+        return product_states(
+            x, self._mapping(x, op.qubits, real), op.out(x), op.fill, tile, target
+        )
+
+    def backward_kernel(self, op: States) -> Kernel | None:
+        tile = tiles.product_gradient_tile(op.qubits, op.dtype)
+        return None if tile is None else functools.partial(self._gradient, op, tile)
+
+    def _gradient(
+        self, op: States, tile: Any, target: tiles.Target, x: jax.Array, cotangent: jax.Array
+    ) -> jax.Array:
+        from qdp_jax.pallas_kernels.product import product_gradient
+
+        def parts(x: jax.Array) -> jax.Array:
+            factors, _ = self.factors(x, op.qubits, op.working_dtype(x))
+            planes = (
+                [factors.real, factors.imag] if _checks.is_complex(factors.dtype) else [factors]
+            )
+            return jnp.stack(planes, -1).astype(op.real_dtype)
+
+        factors, pull_back = jax.vjp(parts, x)
+        return pull_back(product_gradient(factors, cotangent, tile, target))[0]
+
+
+def states_of_factors(
+    factors: jax.Array, valid: jax.Array, op: States, target: tiles.Target
+) -> jax.Array:
+    """The kernel on what `Product.factors` returns. The factors are taken as they are."""
+    from qdp_jax.pallas_kernels.product import product_states
+
+    parts = 2 if _checks.is_complex(factors.dtype) else 1
+
+    def given(read: Callable[[Any], jax.Array], bit: Any) -> Qubit:
+        values = [read(2 * parts * bit + k) for k in range(2 * parts)]
+        return Pair(*values[:parts]), Pair(*values[parts:]), values[0] == values[0]
+
+    rows = jnp.where(valid, factors.reshape(len(factors), -1), np.nan)
+    rows = rows.astype(op.dtype if parts == 2 else op.real_dtype)
+    tile = tiles.product_tile(op.qubits, op.dtype)
+    return product_states(rows, given, op.out(rows), op.fill, tile, target)
 
 
 def _joined(value: Pair) -> jax.Array:

@@ -114,8 +114,7 @@ class ZFeatureMap(Product):
         gate, size = root.times(root), math.sqrt(0.5)
         zero, one = Pair(jnp.full_like(x, size)), gate.scaled(size)
         for _ in range(self.reps - 1):
-            plus = Pair(zero.re + one.re, zero.imag + one.imag)
-            minus = Pair(zero.re - one.re, zero.imag - one.imag)
+            plus, minus = zero.plus(one), zero.plus(one.scaled(-1))
             zero, one = plus.scaled(size), minus.scaled(size).times(gate)
         return zero, one, is_finite(x)
 
@@ -139,7 +138,7 @@ class _Entangling(Diagonal):
         return width
 
     def is_valid(self, x: jax.Array) -> jax.Array:
-        return super().is_valid(x * x)
+        return jnp.isfinite(x * x).all(1, keepdims=True)
 
     def pairs(self, qubits: int) -> Pairs:
         if not isinstance(self.entanglement, str):
@@ -179,7 +178,9 @@ class IqpEmbedding(_Entangling):
         listed = half_weights * self.counts(x.shape[1], half_weights.dtype)
         total = jnp.concatenate([half_single, listed], 1).sum(1, keepdims=True, dtype=listed.dtype)
         single, pair = self.parity_terms(half_weights + half_weights, x.shape[1])
-        return Polynomial(-total, half_single + half_single + single, pair)
+        return Polynomial(
+            jnp.hstack([-total, half_single + half_single + single, pair]), x.shape[1]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,7 +196,7 @@ class ZzFeatureMap(_Entangling):
         constant = angle(alpha * pi * pi, jnp.ones_like(x[:, :1]))
         weights = constant - first - second + angle(alpha, *_by_pair(x))
         single, pair = self.parity_terms(weights, x.shape[1])
-        return Polynomial(jnp.zeros_like(constant), angle(alpha, x) + single, pair)
+        return Polynomial(jnp.hstack([angle(alpha, x) + single, pair]), x.shape[1])
 
 
 def checked_pairs(name: str, pairs: Iterable[Iterable[int]]) -> Pairs:

@@ -1,0 +1,77 @@
+"""What only a real GPU can show: the kernels run, at full size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qdp_jax
+from tests import oracle
+from tests.core.common import encoder
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def large():
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
+        pytest.skip("needs 40 GiB of GPU memory")
+
+
+@pytest.mark.parametrize("name", oracle.ENCODINGS)
+def test_the_default_is_the_kernel(name):
+    x = oracle.sample(name, 10, (7,))
+    compiled = jax.jit(encoder(name, 10)).lower(x).compile()
+    assert "__gpu$xla.gpu.triton" in compiled.as_text()
+    assert oracle.error(compiled(x), oracle.state(name, x, 10)) < 5e-6
+
+
+@pytest.mark.parametrize("name", oracle.ENCODINGS)
+@pytest.mark.parametrize("qubits", [20, 24])
+def test_accuracy_at_size(name, qubits):
+    x = oracle.sample(name, qubits, size=1000)
+    assert oracle.error(encoder(name, qubits)(x), oracle.state(name, x, qubits)) < 5e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "qubits"), [("amplitude", 10), ("amplitude", 16), ("phase", 10), ("iqp", 14)]
+)
+def test_the_last_row_of_an_output_past_2_to_the_31(name, qubits, large):
+    rows = (1 << 31 >> qubits) + 3
+    width = oracle.sample(name, qubits).size
+    x = jax.jit(lambda: jax.random.uniform(jax.random.key(0), (rows, width)))()
+    states = encoder(name, qubits)(x)
+    for part in (slice(0, 2), slice(rows // 2 - 2, rows // 2 + 2), slice(-5, None)):
+        assert oracle.error(states[part], oracle.state(name, x[part], qubits)) < 5e-6
+
+
+@jax.jit
+def distance_from_product(state, high, low):
+    expected = high[:, None] * low[None, :]
+    return jnp.sqrt(jnp.sum(jnp.abs(state.reshape(expected.shape) - expected) ** 2))
+
+
+@pytest.mark.parametrize("name", oracle.ENCODINGS)
+def test_30_qubits(name, large):
+    """Takes states that are products of two halves, which the oracle can compute."""
+    high, low = (oracle.sample(name, 15, seed=seed) for seed in (1, 2))
+    if name == "amplitude":
+        x = jnp.outer(high, low).ravel()
+    elif name == "basis":
+        x = (high << 15) + low
+    elif name == "iqp":
+        pairs = np.zeros((30, 30), np.float32)
+        pairs[:15, :15][np.triu_indices(15, 1)] = low[15:]
+        pairs[15:, 15:][np.triu_indices(15, 1)] = high[15:]
+        x = np.concatenate([low[:15], high[:15], pairs[np.triu_indices(30, 1)]])
+    else:
+        x = np.concatenate([low, high])
+    halves = (oracle.state(name, half, 15).astype(np.complex64) for half in (high, low))
+    assert distance_from_product(encoder(name, 30)(x), *halves) < 5e-6
+
+
+def test_cooperating_programs_give_the_same_bits_every_time():
+    x = jax.random.normal(jax.random.key(0), (37, 1 << 19))
+    first = qdp_jax.amplitude(x)
+    assert oracle.error(first[-2:], oracle.amplitude(x[-2:])) < 5e-6
+    assert all(jnp.array_equal(qdp_jax.amplitude(x), first) for _ in range(50))
