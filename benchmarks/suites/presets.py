@@ -4,6 +4,7 @@ PennyLane is timed in each of its ways to run a batch, and the fastest counts. I
 and 0.45 can be jitted only on JAX 0.10.2.
 """
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -19,6 +20,17 @@ from benchmarks.timing import wall_ms
 from qdp_jax.compat.pennylane import angle_embedding, iqp_embedding
 from qdp_jax.compat.qiskit import zz_feature_map
 from tests import oracle
+
+
+@contextlib.contextmanager
+def _x64_on_every_thread(value: bool) -> Iterator[None]:
+    """Lightning runs in a callback, whose thread would not see `jax.enable_x64`."""
+    before = jax.config.read("jax_enable_x64")
+    jax.config.update("jax_enable_x64", value)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
 
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
@@ -63,7 +75,7 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
         if wide:
             ways["lightning"] = jax.vmap(peer(template, qubits, "lightning.qubit"))
         times = {}
-        with jax.enable_x64(wide), jax.default_device(jax.devices("cpu")[0]):
+        with _x64_on_every_thread(wide), jax.default_device(jax.devices("cpu")[0]):
             x = jax.device_put(sample.astype(np.float64) if wide else sample)
             for name, way in ways.items():
                 call = functools.partial(jax.jit(way), x)

@@ -1,0 +1,76 @@
+"""A quantum-kernel support vector machine, and why its features must be scaled.
+
+Each wine's 13 measurements become a state of 13 qubits, and the kernel is the fidelity between
+states. Scaled too far, all states are nearly orthogonal and the machine learns nothing, so the
+scale is chosen by cross-validation on the training set.
+
+Data: Wine, by M. Forina and colleagues, donated by S. Aeberhard, from the UCI repository, as
+shipped with scikit-learn.
+
+    pip install matplotlib scikit-learn
+    python examples/kernel_svm.py --plot kernel_svm.png
+"""
+
+import argparse
+
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.datasets import load_wine
+from sklearn.model_selection import cross_val_score, train_test_split
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+import qdp_jax
+from qdp_jax.compat.qiskit import zz_feature_map
+
+ENCODINGS = {"angle": qdp_jax.angle, "ZZ feature map": zz_feature_map}
+SCALES = np.geomspace(1e-3, 3, 15)
+
+
+def plot(path: str, scores: dict[str, list[float]], kernel: np.ndarray, name: str) -> None:
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    curves, matrix = figure.subplots(1, 2, width_ratios=[5, 4])
+    for label, values in scores.items():
+        curves.semilogx(SCALES, values, "o-", label=label)
+    curves.set(xlabel="scale of the standardised features", ylabel="cross-validated accuracy")
+    curves.set_title("Quantum-kernel SVM on the Wine data, 13 qubits")
+    figure.legend(loc="outside lower left", ncols=2, frameon=False)
+    figure.colorbar(matrix.imshow(kernel, vmin=0, vmax=1), label="fidelity")
+    matrix.set(title=f"{name}, at its best scale", xlabel="training wines, by cultivar")
+    matrix.set(xticks=[], yticks=[])
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--plot", metavar="FILE", help="where to draw the scores and a kernel")
+    path = parser.parse_args().plot
+
+    x, y = load_wine(return_X_y=True)
+    x_train, x_test, y_train, y_test = train_test_split(x, y, random_state=0, stratify=y)
+    scaler = StandardScaler().fit(x_train)
+    x_train, x_test = scaler.transform(x_train), scaler.transform(x_test)
+
+    machine, scores = SVC(kernel="precomputed"), {}
+    for name, encoding in ENCODINGS.items():
+        kernels = [
+            np.array(qdp_jax.fidelity_kernel(scale * x_train, encoding=encoding))
+            for scale in SCALES
+        ]
+        scores[name] = [cross_val_score(machine, kernel, y_train).mean() for kernel in kernels]
+        best = np.argmax(scores[name])
+        scale, kernel = SCALES[best], kernels[best]
+        test_kernel = qdp_jax.fidelity_kernel(scale * x_test, scale * x_train, encoding=encoding)
+        hits = machine.fit(kernel, y_train).predict(np.array(test_kernel)) == y_test
+        print(
+            f"{name} at scale {scale:.2g}, test accuracy: {hits.mean():.3f} "
+            f"({hits.sum()} of {len(hits)})"
+        )
+
+    if path:
+        order = np.argsort(y_train)
+        plot(path, scores, kernel[np.ix_(order, order)], name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""The examples, as a user runs them. Each must learn: guessing gives at most 0.63."""
+
+import importlib.util
+import re
+
+import pytest
+
+from tests.interop.common import ROOT, python
+
+
+def accuracies(example, needs, *arguments):
+    if missing := [name for name in needs if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    # PyTorch's threads spin, which starves other tests on a small machine.
+    output = python(ROOT / "examples" / example, *arguments, OMP_NUM_THREADS="1")
+    return [float(value) for value in re.findall(r"test accuracy: ([\d.]+)", output)]
+
+
+def test_variational_classifier():
+    (accuracy,) = accuracies("variational_classifier.py", ["pennylane", "optax"])
+    assert accuracy > 0.92
+
+
+def test_pytorch_training():
+    from_file, learned = accuracies("pytorch_training.py", ["torch"])
+    assert min(from_file, learned) > 0.9
+
+
+def test_kernel_svm(tmp_path):
+    angle, zz = accuracies("kernel_svm.py", ["matplotlib"], "--plot", tmp_path / "plot.png")
+    assert min(angle, zz) > 0.8
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
