@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def wall_ms(call: Callable[[], Any], rounds: int = 7) -> float:
@@ -20,7 +21,7 @@ def wall_ms(call: Callable[[], Any], rounds: int = 7) -> float:
     return 1e3 * statistics.median(times[1:])
 
 
-def device_ms(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
+def device_ms(calls: Mapping[Any, Callable[[], Any]], rounds: int = 7) -> dict[Any, float]:
     """Times the GPU work of each call by the device's own clock, through JAX's profiler.
 
     The profiler sees every kernel and copy of the process, so peers are timed alike. Gaps between
@@ -34,9 +35,9 @@ def device_ms(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[s
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for name, call in calls.items():
+            for number, call in enumerate(calls.values()):
                 for _ in range(rounds):
-                    with jax.profiler.TraceAnnotation(f"timed {name}"):
+                    with jax.profiler.TraceAnnotation(f"timed {number}"):
                         # The pauses absorb the skew between the host's and the device's clock.
                         time.sleep(1e-3)
                         jax.block_until_ready(call())
@@ -49,15 +50,17 @@ def device_ms(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[s
             if plane.name.startswith("/host"):
                 windows += [event for event in line.events if event.name.startswith("timed ")]
             elif plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
-                work += list(line.events)
+                work += [(event.start_ns, event.duration_ns) for event in line.events]
+
+    starts, durations = np.array(work).reshape(-1, 2).T
 
     def busy_ms(window: Any) -> float:
-        inside = [e.duration_ns for e in work if window.start_ns <= e.start_ns < window.end_ns]
-        if not inside:
+        inside = durations[(window.start_ns <= starts) & (starts < window.end_ns)]
+        if not inside.size:
             raise RuntimeError(f"The profiler saw no GPU work in {window.name!r}.")
-        return sum(inside) / 1e6
+        return float(inside.sum()) / 1e6
 
     return {
-        name: statistics.median(busy_ms(w) for w in windows if w.name == f"timed {name}")
-        for name in calls
+        name: statistics.median(busy_ms(w) for w in windows if w.name == f"timed {number}")
+        for number, name in enumerate(calls)
     }

@@ -11,7 +11,7 @@ from .launch import below, both, load, positions, store
 from .pairs import deinterleave, interleave
 from .row_norms import NormThenWrite
 from .scaling import Norm
-from .tiles import NormaliseTile, Target
+from .tiles import NormaliseTile, Target, norms_tile
 
 
 def normalised_states(
@@ -44,9 +44,10 @@ def normalised_states(
     return chunks.kernel("normalise", read, Norm.of, write, 2, target)([x], out)
 
 
-def row_norms(x: jax.Array, tile: NormaliseTile, target: Target) -> Norm:
-    """The norm of each row, in one pass. The tile must have one row."""
-    chunks = _Chunks(x, x, jnp.finfo(x.dtype).dtype, tile, pl.cdiv(x.shape[1], tile.columns))
+def row_norms(x: jax.Array, working_dtype: Any, target: Target) -> Norm:
+    """The norm of each row, in one pass."""
+    tile = norms_tile(x.shape[1])
+    chunks = _Chunks(x, x, working_dtype, tile, pl.cdiv(x.shape[1], tile.columns))
 
     def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> jax.Array:
         return chunks.read(refs[0], rows, chunk, x, is_last_read)

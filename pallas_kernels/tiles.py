@@ -65,6 +65,11 @@ def normalise_tile(width: int, span: int, held: int, target: Target) -> Normalis
     return NormaliseTile(1, tile_bytes // held, tile_bytes >> 12, lag)
 
 
+def norms_tile(width: int) -> NormaliseTile:
+    columns = min(max(1 << ceil_log2(width), 32), 2048)
+    return NormaliseTile(1, columns, max(columns >> 9, 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class ProductTile:
     """How a program's amplitudes of each of its `rows` rows are indexed, lowest bits first.
@@ -124,7 +129,7 @@ def diagonal_tiles(qubits: int, dtype: np.dtype) -> tuple[DiagonalTile, ...]:
     """The passes that between them transform every bit once, lowest bits first."""
     side = 6 if dtype == np.complex64 else 5
     if qubits < 8:
-        done, columns = qubits, min(qubits, 4)
+        done, columns = qubits, max(min(qubits, 4), qubits - 2)
         tiles = [
             DiagonalTile(32 if qubits <= 4 else 16, columns, columns, 0, qubits - columns, 1, True)
         ]

@@ -11,6 +11,7 @@ from qdp_jax._encoders import (
     phase,
     product_state,
 )
+from qdp_jax._fidelity import fidelity_kernel
 from qdp_jax._job import estimate_memory
 from qdp_jax._loader import Loader
 from qdp_jax._readers import read
@@ -28,6 +29,7 @@ __all__ = [
     "diagonal_state",
     "encode",
     "estimate_memory",
+    "fidelity_kernel",
     "iqp",
     "iqp_z",
     "phase",

@@ -61,6 +61,11 @@ def is_wide(dtype: Any) -> bool:
     return np.dtype(dtype).itemsize > (8 if is_complex(dtype) else 4)
 
 
+def at_precision(x: jax.Array, real: np.dtype) -> jax.Array:
+    """`x` at the precision of `real`, and still real if it was."""
+    return x.astype(np.result_type(real, np.complex64) if is_complex(x.dtype) else real)
+
+
 def state_dtype(requested: Any, input_dtype: Any, is_real: bool, name: str) -> np.dtype:
     x64 = jax.config.read("jax_enable_x64")
     if requested is None:

@@ -24,7 +24,7 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
         device = jax.sharding.get_abstract_mesh().abstract_device
     reason = _obstacle(platform, device)
     if reason is None:
-        return Target(getattr(device, "device_kind", ""))
+        return Target(str(platform), getattr(device, "device_kind", ""))
     if implementation == "pallas":
         raise ValueError(
             f"implementation='pallas' cannot run here: {reason}. Leave `implementation` out, or "

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _encode_source, _host, _resident, _tensors
+from qdp_jax import _encode_source, _host, _placement, _resident, _tensors
 from qdp_jax._job import EncodingLike, InvalidRowError, resolve
 from qdp_jax._plan import Plan, host_array
 from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
@@ -70,6 +70,7 @@ def encode(
         batch, width = rows.shape[:-1], rows.shape[-1]
         count = math.prod(batch)
         flat = rows if len(batch) == 1 else rows.reshape(count, width)
+    wanted, device = device, _placement.for_flat_rows(device, rows.ndim)
     job = _resident.prepare(
         function,
         width,
@@ -90,7 +91,10 @@ def encode(
             index = tuple(map(int, np.unravel_index(error.row, batch)))
             raise InvalidRowError(index, error.reason) from None
         raise
-    return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
+    if len(batch) == 1:
+        return states
+    with job.scope():
+        return _placement.unflattened(states, (*batch, job.state_size), wanted)
 
 
 def _first_value(data: Any) -> Any:

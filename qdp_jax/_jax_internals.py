@@ -1,10 +1,12 @@
 """The only uses of JAX's private modules. The sharding and lowering tests cover each."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, dispatch
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
@@ -30,6 +32,18 @@ def spans_devices(ctx: Any) -> bool:
     if hasattr(context, "manual_axes"):
         return any(n > 1 for a, n in context.mesh.shape.items() if a not in context.manual_axes)
     return getattr(context, "num_devices", 1) > 1
+
+
+def with_concrete_mesh(ctx: Any) -> Any:
+    """Inside a `shard_map` over some axes, `custom_partitioning` wants devices, but only counts."""
+    module = ctx.module_context
+    mesh = getattr(module.axis_context, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return ctx
+    devices = np.resize(module.get_backend().devices(), mesh.axis_sizes)
+    concrete = jax.sharding.Mesh(devices, mesh.axis_names, mesh.axis_types)
+    context = dataclasses.replace(module.axis_context, mesh=concrete)
+    return ctx.replace(module_context=module.replace(axis_context=context))
 
 
 @contextlib.contextmanager

@@ -90,13 +90,14 @@ class Job:
     def first_invalid(self, states: jax.Array) -> jax.Array:
         """The flat index of the first invalid row, or -1. Traceable."""
         # A built-in encoding fills all of an invalid row, so one amplitude tells.
-        witnesses = states if self.op is None else states[..., :1]
+        is_split = jax.typeof(states).sharding.spec[-1] is not None
+        witnesses = states if self.op is None or is_split else states[..., :1]
         bad = ~jnp.isfinite(witnesses).all(-1)
         if bad.size == 0:
             return jnp.int32(-1)
-        number = jnp.arange(bad.size, dtype=jnp.int32).reshape(bad.shape)
-        first = jnp.min(jnp.where(bad, number, bad.size))
-        return jnp.where(first == bad.size, -1, first)
+        # As an unsigned number −1 is the largest, so this takes a single reduction.
+        number = jnp.arange(bad.size, dtype=jnp.uint32).reshape(bad.shape)
+        return jnp.min(jnp.where(bad, number, np.uint32(2**32 - 1))).astype(jnp.int32)
 
     def run(self, rows: Any) -> tuple[jax.Array, jax.Array | None]:
         """The states and, if invalid rows raise, `first_invalid`, in one compiled call."""

@@ -39,6 +39,11 @@ def _physical_bytes() -> int | None:
         return None
 
 
+def capacity(device: Any) -> int:
+    """All the memory that JAX may use on this device; a modest guess where nothing says."""
+    return (device.memory_stats() or {}).get("bytes_limit") or _physical_bytes() or 8 << 30
+
+
 def require(needed: int, device: jax.Device, what: str) -> None:
     free = free_bytes(device) if needed > _ALWAYS_FITS else None
     if free is not None and needed > free:

@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax._families.base import States
+from qdp_jax._split import split_states
 
 
 def resolved(out_sharding: Any) -> Sharding | None:
@@ -41,11 +42,26 @@ def pieces(sharding: Any, rank: int) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis in state_axes(sharding, rank))
 
 
-def constrained(x: jax.Array, sharding: Sharding) -> jax.Array:
-    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
-        return jax.sharding.reshard(x, sharding)
-    return jax.lax.with_sharding_constraint(x, sharding)
+def for_flat_rows(device: Any, rank: int) -> Any:
+    """A placement for states of this rank, as one for the same states flattened to two axes."""
+    if not isinstance(device, NamedSharding) or rank == 2:
+        return device
+    batch = tuple(jax.tree.leaves(device.spec[: rank - 1]))
+    return device.update(spec=P(batch or None, state_axes(device, rank) or None))
 
 
-def placed(op: States, rows: jax.Array, sharding: Sharding) -> jax.Array:
-    return constrained(op(rows), sharding)
+def unflattened(states: jax.Array, shape: tuple[int, ...], device: Any) -> jax.Array:
+    if not isinstance(device, NamedSharding):
+        return states.reshape(shape)
+    explicit = device if device.mesh.explicit_axes else None
+    return jax.device_put(jax.lax.reshape(states, shape, out_sharding=explicit), device)
+
+
+def placed(op: States, rows: jax.Array, sharding: Any) -> jax.Array:
+    if pieces(sharding, rows.ndim) > 1:
+        return split_states(op, rows, sharding, state_axes(sharding, rows.ndim))
+    if not isinstance(sharding, NamedSharding):
+        return jax.lax.with_sharding_constraint(op(rows), sharding)
+    # Moving the rows costs less than moving their states.
+    move = jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return move(op(move(rows, sharding)), sharding)

@@ -8,6 +8,7 @@ and picks an implementation.
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax import _dispatch, _jax_internals
@@ -31,6 +36,16 @@ class RowOp(abc.ABC):
     """A hashable function from (rows, width) arrays to one such array, each row on its own."""
 
     implementation: str | None
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        """The operands, never the first, that are not rows: every row sees the whole of them."""
+        return ()
+
+    @property
+    def sums_into(self) -> int | None:
+        """The shared operand whose shape the result has, if it is a sum over the rows."""
+        return None
 
     @abc.abstractmethod
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
@@ -57,12 +72,26 @@ class _Derivative(RowOp):
     """The derivative of `op` in one operand, or its transpose, applied to one more operand."""
 
     op: RowOp
+    arity: int
     position: int
     transposed: bool = False
 
     @property
     def implementation(self) -> str | None:  # type: ignore[override]
         return self.op.implementation
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        is_shared = (
+            self.op.sums_into is not None if self.transposed else self.position in self.op.shared
+        )
+        return (*self.op.shared, self.arity) if is_shared else self.op.shared
+
+    @property
+    def sums_into(self) -> int | None:
+        if not self.transposed:
+            return self.op.sums_into
+        return self.position if self.position in self.op.shared else None
 
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         if self.transposed:
@@ -83,21 +112,23 @@ class _Derivative(RowOp):
         return self.op.backward_kernel() if self.transposed else None
 
 
-def _batch_spec(sharding: NamedSharding, rank: int) -> P:
+def _row_spec(sharding: NamedSharding, rank: int) -> P:
     """The sharding's spec for the leading axes, with rows left whole."""
     return P(*(*sharding.spec, *[None] * rank)[: rank - 1], None)
 
 
 def _abstract_eval(*operands: Any, op: RowOp) -> Any:
+    if op.sums_into is not None:
+        return operands[op.sums_into].update(weak_type=False)
     width, dtype = op.result(*operands)
     first = operands[0]
-    sharding = first.sharding.update(spec=_batch_spec(first.sharding, first.ndim))
+    sharding = first.sharding.update(spec=_row_spec(first.sharding, first.ndim))
     return first.update((*first.shape[:-1], width), dtype, weak_type=False, sharding=sharding)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: RowOp) -> tuple[Any, Any]:
     terms = [
-        _Derivative(op, position)(*primals, tangent)
+        _Derivative(op, len(primals), position)(*primals, tangent)
         for position, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero)
     ]
@@ -118,64 +149,124 @@ def _batch(
 ) -> tuple[Any, int | None]:
     if all(dim is None for dim in dims):
         return op(*operands), None
-    return op(
-        *(
-            batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-            for x, dim in zip(operands, dims, strict=True)
-        )
-    ), 0
+    folds = op.sums_into is None and all(dims[k] is None for k in op.shared)
+    fronted = [
+        x
+        if folds and k in op.shared
+        else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+        for k, (x, dim) in enumerate(zip(operands, dims, strict=True))
+    ]
+    return op(*fronted) if folds else jax.lax.map(lambda each: op(*each), fronted), 0
 
 
 def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> jax.Array:
     batch = operands[0].shape[:-1]
-    width, dtype = op.result(*operands)
-    if 0 in batch:
-        return jnp.zeros((*batch, width), dtype)
-    rows = [x.reshape(math.prod(batch), x.shape[-1]) for x in operands]
+    if op.sums_into is None:
+        width, dtype = op.result(*operands)
+        shape = (*batch, width)
+    else:
+        shape, dtype = operands[op.sums_into].shape, operands[op.sums_into].dtype
+    if 0 in batch or 0 in shape:
+        return jnp.zeros(shape, dtype)
+    rows = [
+        x if k in op.shared else x.reshape(math.prod(batch), x.shape[-1])
+        for k, x in enumerate(operands)
+    ]
     kernel = op.kernel()
     # The forms mix types on purpose, whatever the caller asks of their own code.
     with jax.numpy_dtype_promotion("standard"):
         result = op.xla(*rows) if target is None or kernel is None else kernel(target, *rows)
-    return result.reshape(*batch, width)
+    return result.reshape(shape)
 
 
-def _partitioned(local: Kernel, count: int) -> Kernel:
+def _by_shard(op: RowOp, local: Kernel, spec: P, count: int) -> tuple[Kernel, tuple[P, ...], P]:
+    """What each device runs if rows are split by `spec`, and its operands' and result's specs."""
+    specs = tuple(P() if k in op.shared else spec for k in range(count))
+    if op.sums_into is None:
+        return local, specs, spec
+    axes = tuple(jax.tree.leaves(tuple(spec)))
+    return lambda *operands: jax.lax.psum(local(*operands), axes), specs, P()
+
+
+def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
     """XLA cannot split a custom call by itself: it would gather every row on every device."""
 
     def partition(mesh: Any, operands: Sequence[Any], result: Any) -> tuple[Any, ...]:
-        sharding = NamedSharding(mesh, _batch_spec(result.sharding, len(result.shape)))
-        return mesh, local, sharding, (sharding,) * count
+        leader = result if op.sums_into is None else operands[0]
+        if not isinstance(leader.sharding, NamedSharding):
+            # Without the axes' names a split can be kept, but not changed or summed over.
+            whole = NamedSharding(Mesh(list(leader.sharding.device_set), "devices"), P())
+            keeps_rows = leader.sharding.shard_shape(leader.shape)[-1] == leader.shape[-1]
+            rows = leader.sharding if keeps_rows and op.sums_into is None else whole
+            return (
+                mesh,
+                local,
+                rows,
+                tuple(whole if k in op.shared else rows for k in range(len(ranks))),
+            )
+        spec = _row_spec(leader.sharding, ranks[0])
+        function, specs, out = _by_shard(op, local, spec, len(operands))
+        return (
+            mesh,
+            function,
+            NamedSharding(mesh, out),
+            tuple(NamedSharding(mesh, s) for s in specs),
+        )
 
-    widths = [f"f{k}" for k in range(count)]
-    function = custom_partitioning(lambda *operands: local(*operands))
+    batch = [f"b{axis}" for axis in range(ranks[0] - 1)]
+    factors = [
+        [f"s{k}_{axis}" for axis in range(rank)] if k in op.shared else [*batch, f"f{k}"]
+        for k, rank in enumerate(ranks)
+    ]
+    out = [*batch, "n"] if op.sums_into is None else factors[op.sums_into]
+    whole = [name for name in dict.fromkeys(itertools.chain(*factors, out)) if name not in batch]
+    # It refuses a function that holds constants, unless they are inside a jit.
+    function = custom_partitioning(lambda *operands: jax.jit(local)(*operands))
     function.def_partition(
         partition,
-        sharding_rule=", ".join(f"... {width}" for width in widths) + " -> ... n",
-        need_replication_factors=(*widths, "n"),
+        sharding_rule=SdyShardingRule(
+            tuple(ArrayMapping(*names) for names in factors),
+            (ArrayMapping(*out),),
+            need_replication_factors=tuple(whole),
+        ),
     )
     return function
 
 
+def _over_explicit_axes(op: RowOp, out: Any, *operands: jax.Array) -> jax.Array:
+    """`shard_map` brings the operation back to `_lower`, on one device's rows."""
+    rows = jax.typeof(operands[0])
+    mesh = rows.sharding.mesh
+    function, specs, spec = _by_shard(op, op, _row_spec(rows.sharding, rows.ndim), len(operands))
+    result = jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=spec,
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )(
+        *(
+            jax.sharding.reshard(x, NamedSharding(mesh, s))
+            for x, s in zip(operands, specs, strict=True)
+        )
+    )
+    return jax.sharding.reshard(result, NamedSharding(mesh, out.sharding.spec))
+
+
 def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
     (out,) = ctx.avals_out
-    mesh, spec = out.sharding.mesh, out.sharding.spec
-    if mesh.explicit_axes:
-
-        def by_shard(*operands: jax.Array) -> jax.Array:
-            axes = set(mesh.explicit_axes)
-            shards = (jax.sharding.reshard(x, out.sharding) for x in operands)
-            return jax.shard_map(op, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=axes)(
-                *shards
-            )
-
-        return mlir.lower_fun(by_shard, multiple_results=False)(ctx, *values)
+    if ctx.avals_in[0].sharding.mesh.explicit_axes:
+        function: Kernel = functools.partial(_over_explicit_axes, op, out)
+        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
 
     target = None
     if op.kernel() is not None:
         target = _dispatch.target(op.implementation, platform, _jax_internals.lowering_device(ctx))
-    function: Kernel = functools.partial(_flattened, op, target)
+    function = functools.partial(_flattened, op, target)
     if _jax_internals.spans_devices(ctx):
-        function = _partitioned(function, len(values))
+        function = _partitioned(op, function, [aval.ndim for aval in ctx.avals_in])
+        ctx = _jax_internals.with_concrete_mesh(ctx)
     with _jax_internals.unchecked_variance():
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in (*ctx.avals_in, out)]
         ctx = ctx.replace(avals_in=plain[:-1], avals_out=plain[-1:])

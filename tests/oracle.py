@@ -110,3 +110,27 @@ def iqp(x, order="little"):
     x = np.asarray(x)
     qubits = math.isqrt(2 * x.shape[-1])
     return diagonal_state(x[..., :qubits], x[..., qubits:], final_hadamard=True, order=order)
+
+
+def _parity_circuit(single, weights, **options):
+    """Phases `single` on each bit, and `weights` on the parity of each pair of bits."""
+    qubits = single.shape[-1]
+    first, second = np.triu_indices(qubits, 1)
+    matrix = np.zeros((*single.shape, qubits))
+    matrix[..., first, second] = matrix[..., second, first] = weights
+    return diagonal_state(single + matrix.sum(-1), -2 * weights, **options)
+
+
+def iqp_embedding(x, n_repeats=1):
+    x = _wide(x)
+    first, second = np.triu_indices(x.shape[-1], 1)
+    weights = x[..., first] * x[..., second]
+    offset = -(x.sum(-1) + weights.sum(-1)) / 2
+    return _parity_circuit(x, weights, offset=offset, repeats=n_repeats, order="big")
+
+
+def zz_feature_map(x, reps=2):
+    x = _wide(x)
+    first, second = np.triu_indices(x.shape[-1], 1)
+    weights = 2 * (np.pi - x[..., first]) * (np.pi - x[..., second])
+    return _parity_circuit(2 * x, weights, repeats=reps)

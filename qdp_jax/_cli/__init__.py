@@ -11,10 +11,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from qdp_jax._cli import bench, doctor, encode
+from qdp_jax._cli import bench, doctor, encode, kernel
 from qdp_jax._cli.terminal import one_line, version
 
-_SUBCOMMANDS = (encode, doctor, bench)
+_SUBCOMMANDS = (encode, kernel, doctor, bench)
 # What the library raises for bad input, as opposed to a fault of its own.
 _MISTAKES = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError)
 

@@ -46,20 +46,21 @@ class Diagonal(Encoding):
         terms = 1 + op.qubits * (op.qubits + 1) // 2
         return 16 * terms + ((op.dtype.itemsize << op.qubits) >> 4)
 
-    def _ordered(self, x: jax.Array, angle: Angle) -> Polynomial:
+    def ordered(self, x: jax.Array, angle: Angle) -> Polynomial:
+        """θ over the index's bits."""
         theta = self.polynomial(x, angle)
         return theta if self.order == "little" else theta.on(range(theta.qubits)[::-1])
 
     def turns(self, x: jax.Array, real: np.dtype) -> Polynomial:
-        """θ over the index's bits, in turns as wide as `real`."""
+        """θ in turns as wide as `real`."""
         spare = 8 * (x.dtype.itemsize - real.itemsize)
         return jax.tree.map(
             lambda terms: (terms >> spare).astype(f"uint{8 * real.itemsize}"),
-            self._ordered(x, _in_turns),
+            self.ordered(x, _in_turns),
         )
 
     def radians(self, x: jax.Array) -> Polynomial:
-        return self._ordered(x, _in_radians)
+        return self.ordered(x, _in_radians)
 
     def xla(self, x: jax.Array, op: States) -> jax.Array:
         x = x.astype(op.working_dtype(x))
@@ -100,7 +101,7 @@ class Diagonal(Encoding):
         wide = x.astype(op.working_dtype(x))
         passes = tiles.diagonal_tiles(op.qubits, op.dtype)
         turns = self._kernel_turns(wide, op, len(passes))
-        norm = row_norms(cotangent, tiles.NormaliseTile(1, min(1 << op.qubits, 2048), 4), target)
+        norm = row_norms(cotangent, op.real_dtype, target)
         size = jnp.sqrt(jnp.maximum(norm.squares, 1))
         gain, steps = norm.scale / size, self.steps
         pull = jnp.zeros(cotangent.shape, op.real_dtype)

@@ -67,7 +67,7 @@ class Normalise(Encoding):
 
     def unit_rows(self, x: jax.Array, real: np.dtype) -> tuple[jax.Array, jax.Array]:
         """The rows over their norms, and which are valid. Invalid rows hold harmless values."""
-        x = x.astype(jnp.result_type(x.dtype, real) if _checks.is_complex(x.dtype) else real)
+        x = _checks.at_precision(x, real)
         valid = norm_of(jax.lax.stop_gradient(x)).is_valid(self.tolerance)
         x = jnp.where(valid, x, 1)
         return (norm_of(x).divide(x) if self.tolerance is None else x), valid

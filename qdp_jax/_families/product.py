@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,9 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Product(Encoding):
+    # Whether the mapping does real work, such as sines and cosines.
+    is_costly: ClassVar[bool] = True
+
     order: str = "little"
 
     @abc.abstractmethod
@@ -71,7 +74,7 @@ class Product(Encoding):
 
     def xla(self, x: jax.Array, op: States) -> jax.Array:
         factors, valid = self.factors(x, op.qubits, op.working_dtype(x))
-        factors = factors.astype(op.dtype if _checks.is_complex(factors.dtype) else op.real_dtype)
+        factors = _checks.at_precision(factors, op.real_dtype)
         low, high = _table(factors[:, : op.qubits // 2]), _table(factors[:, op.qubits // 2 :])
         return op.masked(valid, (high[:, :, None] * low[:, None, :]).reshape(len(x), -1))
 
@@ -82,8 +85,8 @@ class Product(Encoding):
         from qdp_jax.pallas_kernels.product import product_states
 
         real = op.working_dtype(x)
-        if real == np.float64 and op.qubits >= _MAP_FIRST_QUBITS:
-            return states_of_factors(*self.factors(x, op.qubits, real), op, target)
+        if self.is_costly and real == np.float64 and op.qubits >= _MAP_FIRST_QUBITS:
+            return Factors().pallas(target, Factors.rows(*self.factors(x, op.qubits, real), op), op)
         tile = tiles.product_tile(op.qubits, op.dtype)
         return product_states(
             x, self._mapping(x, op.qubits, real), op.out(x), op.fill, tile, target
@@ -109,22 +112,24 @@ class Product(Encoding):
         return pull_back(product_gradient(factors, cotangent, tile, target))[0]
 
 
-def states_of_factors(
-    factors: jax.Array, valid: jax.Array, op: States, target: tiles.Target
-) -> jax.Array:
-    """The kernel on what `Product.factors` returns. The factors are taken as they are."""
-    from qdp_jax.pallas_kernels.product import product_states
+@dataclasses.dataclass(frozen=True)
+class Factors(Product):
+    """Rows hold each bit's two amplitudes, which are taken as they are. NaN marks invalid rows."""
 
-    parts = 2 if _checks.is_complex(factors.dtype) else 1
+    name = "factors"
+    accepts_complex = True
+    is_costly = False
 
-    def given(read: Callable[[Any], jax.Array], bit: Any) -> Qubit:
-        values = [read(2 * parts * bit + k) for k in range(2 * parts)]
+    @staticmethod
+    def rows(factors: jax.Array, valid: jax.Array, op: States) -> jax.Array:
+        """Packs what `Product.factors` returns."""
+        rows = jnp.where(valid, factors.reshape(len(factors), 2 * factors.shape[1]), np.nan)
+        return _checks.at_precision(rows, op.real_dtype)
+
+    def qubit(self, row: Row, k: Any) -> Qubit:
+        parts = 2 if row.is_complex else 1
+        values = [row[2 * parts * k + part] for part in range(2 * parts)]
         return Pair(*values[:parts]), Pair(*values[parts:]), values[0] == values[0]
-
-    rows = jnp.where(valid, factors.reshape(len(factors), -1), np.nan)
-    rows = rows.astype(op.dtype if parts == 2 else op.real_dtype)
-    tile = tiles.product_tile(op.qubits, op.dtype)
-    return product_states(rows, given, op.out(rows), op.fill, tile, target)
 
 
 def _joined(value: Pair) -> jax.Array:

@@ -135,7 +135,7 @@ def vector_as_array(data: Any, selection: Selection) -> Any:
         from qdp_jax._readers import memory
 
         if memory.is_vector(data):
-            return _gather(_open_table(data, Selection(fill_nulls=selection.fill_nulls)))[:, 0]
+            return gather(_open_table(data, Selection(fill_nulls=selection.fill_nulls)))[:, 0]
     return data
 
 
@@ -163,10 +163,10 @@ def read(path: Any, *, columns: Columns = None, nulls: str = "reject") -> np.nda
             "`read` takes a path, a URL, a list of these, or a pyarrow or pandas object; "
             f"got {type(path).__name__}."
         )
-    return _gather(open_source(path, Selection.checked(columns, nulls)))
+    return gather(open_source(path, Selection.checked(columns, nulls)))
 
 
-def _gather(source: Source) -> np.ndarray:
+def gather(source: Source) -> np.ndarray:
     check_fits_memory(source.num_rows * source.width * source.dtype.itemsize, source.name)
     result = np.empty((source.num_rows, source.width), source.dtype)
     for rows, features, _ in source.blocks():

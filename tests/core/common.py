@@ -1,13 +1,17 @@
+import contextlib
 import functools
+import re
 
 import jax
 import pytest
+from jax.sharding import AxisType, NamedSharding
 
 import qdp_jax
 
 ON_GPU = pytest.param("pallas", marks=pytest.mark.gpu)
 each_implementation = pytest.mark.parametrize("implementation", ["xla", "interpret", ON_GPU])
 each_kernel_mode = pytest.mark.parametrize("implementation", ["interpret", ON_GPU])
+each_sharding_mode = pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 
 
 def encoder(name, qubits, **options):
@@ -22,3 +26,27 @@ def lower_for(platform, function, *arguments):
     device = jax.sharding.AbstractDevice(kind, None, platform)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
+
+
+def cpu_mesh(kind=AxisType.Auto):
+    return jax.make_mesh((4, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
+
+
+@contextlib.contextmanager
+def under(mode, function, arguments, specs, out_specs=None):
+    """Yields the function compiled for sharded arguments, and those arguments."""
+    mesh = cpu_mesh(AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+    placed = [
+        jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arguments, specs, strict=True)
+    ]
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
+    with jax.set_mesh(mesh) if mode == "explicit" else contextlib.nullcontext():
+        yield jax.jit(function).lower(*placed).compile(), placed
+
+
+def collectives(compiled):
+    names = (
+        "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
+    )
+    return re.findall(rf" ({names})(?:-start)?\(", compiled.as_text())

@@ -46,23 +46,11 @@ def test_partials_and_other_functions():
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
 def test_presets_that_multiply_features_keep_their_accuracy(precision):
     x = oracle.sample("angle", 16, (2,), dtype=precision)
-    first, second = np.triu_indices(16, 1)
-    wide = x.astype(np.float64)
-
-    def expected(single, weights, **options):
-        matrix = np.zeros((2, 16, 16))
-        matrix[:, first, second] = matrix[:, second, first] = weights
-        return oracle.diagonal_state(single + matrix.sum(-1), -2 * weights, repeats=2, **options)
-
-    weights = 2 * (np.pi - wide[:, first]) * (np.pi - wide[:, second])
     states = qdp_jax.encode(x, encoding=qiskit.zz_feature_map)
     assert states.dtype == np.complex64
-    assert oracle.error(states, expected(2 * wide, weights)) < 5e-6
-
-    weights = wide[:, first] * wide[:, second]
-    offset = -(wide.sum(1) + weights.sum(1)) / 2
+    assert oracle.error(states, oracle.zz_feature_map(x)) < 5e-6
     states = qdp_jax.encode(x, encoding=functools.partial(pennylane.iqp_embedding, n_repeats=2))
-    assert oracle.error(states, expected(wide, weights, offset=offset, order="big")) < 5e-6
+    assert oracle.error(states, oracle.iqp_embedding(x, 2)) < 5e-6
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])

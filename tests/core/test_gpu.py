@@ -1,5 +1,7 @@
 """What only a real GPU can show: the kernels run, at full size."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,3 +77,27 @@ def test_cooperating_programs_give_the_same_bits_every_time():
     first = qdp_jax.amplitude(x)
     assert oracle.error(first[-2:], oracle.amplitude(x[-2:])) < 5e-6
     assert all(jnp.array_equal(qdp_jax.amplitude(x), first) for _ in range(50))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 120))))
+def test_random_shapes_types_and_options(seed):
+    rng = np.random.default_rng(seed)
+    name, qubits = oracle.ENCODINGS[seed % 6], int(rng.integers(1, 20))
+    rows = int(rng.integers(1, 2 + (1 << min(8, 20 - qubits))))
+    given = rng.choice(["float32", "float32", "float64", "float16", "int16"])
+    is_real = name in ("amplitude", "angle", "basis") and rng.random() < 0.3
+    dtype = rng.choice(
+        ["float32", "float64"] if is_real else ["complex64", "complex64", "complex128"]
+    )
+    x = oracle.sample(name, qubits, (rows,), size=1000, seed=seed, dtype=given)
+    options = {}
+    if name == "amplitude":
+        x = x[:, : rng.integers(1, x.shape[1] + 1)]
+        x[:, 0] = 7
+        x = x + 1j * x[:, ::-1] if not is_real and rng.random() < 0.3 else x
+    elif name != "basis":
+        options["order"] = str(rng.choice(["little", "big"]))
+    with jax.enable_x64(True):
+        states = encoder(name, qubits, dtype=dtype, implementation="pallas", **options)(x)
+    bound = 1e-11 if dtype in ("float64", "complex128") else 5e-6
+    assert oracle.error(states, oracle.state(name, x, qubits, **options)) < bound

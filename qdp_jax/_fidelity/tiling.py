@@ -1,0 +1,91 @@
+"""Fills a fidelity matrix a tile at a time, so that memory stays within a budget."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._fidelity.forms import Form
+from qdp_jax._rowwise import Kernel, RowOp
+
+# Symmetry is worth smaller tiles only down to the size that still fills the matrix units.
+_LEAST_HALF = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Fidelities(RowOp):
+    """From rows x, all of y and the encoding's constants, to the matrix's rows."""
+
+    form: Form
+    memory_limit: int
+    y_is_x: bool
+    num_constants: int
+
+    @property
+    def implementation(self) -> str | None:  # type: ignore[override]
+        return self.form.implementation
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        return tuple(range(1, 2 + self.num_constants))
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return operands[1].shape[0], self.form.real
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        return self._matrix(False, *operands)
+
+    def kernel(self) -> Kernel:
+        return lambda target, *operands: self._matrix(True, *operands)
+
+    def tile_rows(self, backward: bool) -> int:
+        """The largest t for which 2t rows and t² entries fit."""
+        row, entry = self.form.row_size(backward), self.form.entry_size(backward)
+        budget = self.memory_limit // self.form.real.itemsize
+        rows = (math.isqrt(row * row + entry * budget) - row) // entry
+        if rows < 1:
+            raise MemoryError(
+                f"One pair of {self.form.qubits}-qubit states needs "
+                f"{(2 * row + entry) * self.form.real.itemsize:,} bytes, and `memory_limit` is "
+                f"{self.memory_limit:,}. Raise it."
+            )
+        return rows
+
+    def _matrix(self, on_gpu: bool, x: jax.Array, y: jax.Array, *constants: jax.Array) -> jax.Array:
+        if not len(y):
+            return jnp.zeros((len(x), 0), self.form.real)
+        # A device that holds only some of x's rows has no use for symmetry.
+        symmetric = self.y_is_x and x.shape == y.shape
+        most = self.tile_rows(backward=not on_gpu)
+        if symmetric:
+            most = min(most, max(-(-len(x) // 2), _LEAST_HALF))
+        (height, tops), (width, lefts) = _cut(len(x), most), _cut(len(y), most)
+        corners = [(i, j) for i in tops for j in lefts if i <= j or not symmetric]
+
+        @jax.checkpoint
+        def tile(corner: jax.Array) -> jax.Array:
+            a, a_valid = self.form.features(
+                jax.lax.dynamic_slice_in_dim(x, corner[0], height), *constants
+            )
+            b, b_valid = self.form.features(
+                jax.lax.dynamic_slice_in_dim(y, corner[1], width), *constants
+            )
+            return jnp.where(a_valid & b_valid.T, self.form.block(a, b, on_gpu), jnp.nan)
+
+        def write(matrix: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
+            return jax.lax.dynamic_update_slice(matrix, tile(corner), tuple(corner)), None
+
+        blank = jnp.zeros((len(x), len(y)), self.form.real)
+        matrix, _ = jax.lax.scan(write, blank, np.array(corners, np.int32))
+        return jnp.where(jnp.tri(len(x), dtype=bool), matrix.T, matrix) if symmetric else matrix
+
+
+def _cut(rows: int, most: int) -> tuple[int, list[int]]:
+    """Equal tiles that cover the rows, and where they start. The last may overlap its neighbour."""
+    size = -(-rows // -(-rows // most))
+    if size < rows and (aligned := size + -size % 8) <= min(most, rows):
+        size = aligned
+    return size, [*range(0, rows - size, size), rows - size]
