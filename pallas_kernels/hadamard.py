@@ -16,8 +16,12 @@ def hadamard_signs(bits: int) -> np.ndarray:
 def hadamard_matrix(bits: int, dtype: np.dtype) -> np.ndarray:
     """The signs, padded with zeros to a size that a dot takes, for sheets of this real type."""
     signs = np.pad(hadamard_signs(bits), (0, max(MIN_SIDE - (1 << bits), 0)))
-    # Signs are exact in float16, where the matrix units are fastest.
-    return signs.astype(np.float16 if dtype == np.float32 else dtype)
+    return signs.astype(matrix_dtype(dtype))
+
+
+def matrix_dtype(real: np.dtype) -> np.dtype:
+    """Signs are exact in float16, where the matrix units are fastest."""
+    return np.dtype(np.float16) if real == np.float32 else real
 
 
 def multiply(matrix: jax.Array, sheet: jax.Array, axis: int) -> jax.Array:

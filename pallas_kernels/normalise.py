@@ -96,10 +96,10 @@ class _Chunks:
         self.x, self.states, self.dtype, self.tile, self.count = x, states, dtype, tile, count
 
     def columns(self, ref: Any, rows: jax.Array, chunk: Any, array: Any) -> tuple[jax.Array, Any]:
-        """A chunk's real columns in `ref`, which holds `array`, and the mask of those that exist."""
+        """A chunk's real columns in `ref`, which holds `array`, and the mask of those in it."""
         block = _parts(array) * self.tile.columns
         columns = positions(block, 1) if chunk is None else chunk * block + positions(block, 1)
-        # If a thread holds the values of 16 bytes of states, interleaving moves none between threads.
+        # If a thread holds 16 bytes' worth of states, interleaving moves nothing between threads.
         run = _parts(array) * 16 // self.states.dtype.itemsize
         columns = plt.max_contiguous(columns, (1, min(run, block)))
         in_row = columns < ref.shape[1] if ref.shape[1] < self.count * block else None

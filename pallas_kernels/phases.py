@@ -48,9 +48,14 @@ class Polynomial:
 
     def values(self) -> jax.Array:
         """θ at every index, (rows, 2**n). For few bits: each index costs every term."""
-        return _sum_where_set(self.terms, self.masks(), self.qubits)
+        return _sum_where_set(self.terms, self._masks(), self.qubits)
 
-    def masks(self) -> np.ndarray:
+    def counts(self) -> np.ndarray:
+        """Whether each term counts at each index: (terms, 2**n), of 0 and 1."""
+        masks = self._masks()[:, None]
+        return np.arange(1 << self.qubits) & masks == masks
+
+    def _masks(self) -> np.ndarray:
         """For each term, the bits that an index must have for it to count."""
         first, second = np.triu_indices(self.qubits, 1)
         singles, pairs = 1 << np.arange(self.qubits), (1 << first) | (1 << second)
@@ -76,7 +81,7 @@ class Polynomial:
 
 
 def _sum_where_set(terms: jax.Array, masks: np.ndarray, bits: int) -> jax.Array:
-    """For each index below 2**bits, as a new second axis, the sum of the terms whose mask it covers."""
+    """For each index below 2**bits, as a new second axis, the sum of the terms that it sets."""
     spare = (1,) * (terms.ndim - 2)
     index = jnp.arange(1 << bits, dtype=jnp.int32).reshape(1, -1, *spare, 1)
     masks = masks.astype(np.int32).reshape(1, 1, *spare, len(masks))

@@ -1,7 +1,7 @@
 """Tile choices: pure functions of shape, type and device, measured on an H200.
 
 A tile never shrinks to fit a small batch: masks cost nothing there, and Triton has crashed on
-tiles of one element. Only `normalise_tile` depends on the card. The others keep within 64 KiB of
+tiles of one element. Only amplitude's tiles depend on the card. The others keep within 64 KiB of
 shared memory and need nothing of the L2 cache.
 """
 
@@ -57,12 +57,19 @@ def normalise_tile(width: int, span: int, held: int, target: Target) -> Normalis
     if size <= ((64 << 10) if target.is_large else (32 << 10)):
         return NormaliseTile(max((2 << 10) // size, 1), span, max(size >> 12, 4))
     row_bytes = width * held
-    tile_bytes = (32 << 10) if (1 << 20) < row_bytes <= (4 << 20) or held > 4 else (16 << 10)
+    tile_bytes = (32 << 10) if (1 << 20) < row_bytes <= (4 << 20) else (16 << 10)
     # The lag must outlast a read from memory, and with one row must still fit in the L2 cache.
-    lag_bytes = row_bytes + ((8 << 20) if row_bytes <= (1 << 20) else (4 << 20))
+    lag_bytes = row_bytes + ((8 << 20) if row_bytes <= (1 << 20) else (6 << 20))
     is_lagged = target.is_large and row_bytes <= (4 << 20)
     lag = lag_bytes // tile_bytes if is_lagged else None
     return NormaliseTile(1, tile_bytes // held, tile_bytes >> 12, lag)
+
+
+def normalise_gradient_tile(width: int, value_bytes: int, target: Target) -> NormaliseTile:
+    tile = normalise_tile(width, width, 2 * value_bytes, target)
+    if tile.lag is None:
+        return tile
+    return dataclasses.replace(tile, columns=2 * tile.columns, lag=tile.lag * 3 // 4)
 
 
 def norms_tile(width: int) -> NormaliseTile:
@@ -92,18 +99,22 @@ class ProductTile:
 def product_tile(qubits: int, dtype: np.dtype) -> ProductTile:
     # A thread needs many amplitudes, to pay for the sines and cosines that it computes.
     narrow = np.finfo(dtype).bits == 32
-    if qubits > 10:
-        return ProductTile(1, 1, 5, 5, 1) if narrow else ProductTile(1, 0, 7, 4, 4)
+    if narrow and qubits > 10:
+        return ProductTile(1, 1, 5, 5, 1)
+    if not narrow and qubits >= 10:
+        return ProductTile(1, 0, 7, min(qubits - 7, 4), 4)
+    if not narrow and qubits >= 8:
+        return ProductTile(32 >> (qubits - 6), 0, qubits - 6, 6, 1)
     thread_bits = min(qubits // 2 + 1, 5) if narrow else min(qubits, 4)
     lane_bits = qubits - thread_bits
     return ProductTile(64 >> lane_bits, thread_bits, lane_bits, 0, 2)
 
 
-def product_gradient_tile(qubits: int, dtype: np.dtype) -> ProductTile | None:
+def product_gradient_tile(qubits: int) -> ProductTile | None:
     """None where a state is too small beside its factors for the kernel to pay."""
     if qubits < 10:
         return None
-    return ProductTile(1, 0, 6, 5 if qubits > 10 and np.finfo(dtype).bits == 32 else 4, 1)
+    return ProductTile(1, 0, 6, 4, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,23 +138,29 @@ class DiagonalTile:
 
 def diagonal_tiles(qubits: int, dtype: np.dtype) -> tuple[DiagonalTile, ...]:
     """The passes that between them transform every bit once, lowest bits first."""
-    side = 6 if dtype == np.complex64 else 5
-    if qubits < 8:
-        done, columns = qubits, max(min(qubits, 4), qubits - 2)
-        tiles = [
-            DiagonalTile(32 if qubits <= 4 else 16, columns, columns, 0, qubits - columns, 1, True)
-        ]
-    else:
-        # Ten bits fit one warp, which is the cheapest start while one more pass can finish.
-        done = min(qubits, 10 if 12 < qubits <= 16 else 2 * side)
-        rows = columns = done // 2 if side == 6 else 4
-        warps = {6: 4 if done == 12 else 1, 5: 2 if done == 10 else 1}[side]
-        tiles = [DiagonalTile(1 << rows, columns, columns, rows, done - 2 * rows, warps, True)]
+    narrow = dtype == np.complex64
+    tiles = [_first_diagonal_tile(qubits, narrow)]
+    done, side = tiles[0].start + tiles[0].row_bits + tiles[0].sheet_bits, 6 if narrow else 5
     while done < qubits:
-        passes = -(-(qubits - done) // (side + 2))
+        passes = -(-(qubits - done) // (9 if narrow else 7))
         bits = -(-(qubits - done) // passes)
+        # Up to four bits need no dot: their sheets are single lines, added and subtracted.
         rows = 0 if bits <= 4 else min(bits, side)
-        columns = min(max(2 * side - bits, side - 1), 8)
+        columns = min(2 * side - bits + (bits > side), 8)
         tiles.append(DiagonalTile(1 << rows, columns, done, rows, bits - rows, 4))
         done += bits
     return tuple(tiles)
+
+
+def _first_diagonal_tile(qubits: int, narrow: bool) -> DiagonalTile:
+    if qubits < 8:
+        columns = max(min(qubits, 4), qubits - 2)
+        height = 32 if qubits <= 4 else 16
+        return DiagonalTile(height, columns, columns, 0, qubits - columns, 1, True)
+    # Ten bits fit one warp, which is the cheapest start, unless a few more save a whole pass.
+    bits = min(qubits, 10)
+    if narrow and qubits in (11, 12, 19, 20, 21, 22):
+        bits = min(qubits, 12 if qubits <= 20 else 13)
+    side = bits // 2 if narrow else 4
+    warps = 4 if side == 6 else 2 if not narrow and bits == 10 else 1
+    return DiagonalTile(1 << side, side, side, side, bits - 2 * side, warps, True)

@@ -37,8 +37,8 @@ def split_states(
     if devices != 1 << bits or op.qubits < least:
         raise ValueError(
             f"A state splits over a power of two of devices, and {encoding.name} over {1 << bits} "
-            f"needs at least {least} qubits; got {op.qubits} qubits on {devices} devices. Shard the "
-            "batch instead."
+            f"needs at least {least} qubits; got {op.qubits} qubits on {devices} devices. "
+            "Shard the batch instead."
         )
     piece: Any = _diagonal_piece
     if isinstance(encoding, Normalise | Product):

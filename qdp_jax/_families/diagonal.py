@@ -21,6 +21,8 @@ from qdp_jax.pallas_kernels.turns import phasor, to_turns
 Angle = Callable[..., jax.Array]
 # Bits that one matrix product of the plain form transforms.
 _HADAMARD_BITS = 5
+# Derivatives take θ in blocks of this many bits, whose 29 terms just fit a tile of 32.
+_BLOCK_BITS = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,33 +90,34 @@ class Diagonal(Encoding):
         turns = self._kernel_turns(x, op, len(passes))
         return diagonal_states(steps, turns, self.is_valid(x), op.fill, op.out(x), passes, target)
 
-    def backward_kernel(self, op: States) -> Kernel:
-        return functools.partial(self._gradient, op)
+    def backward_kernel(self, op: States) -> Kernel | None:
+        return functools.partial(self._gradient, op) if op.qubits >= _BLOCK_BITS else None
 
     def _gradient(
         self, op: States, target: tiles.Target, x: jax.Array, cotangent: jax.Array
     ) -> jax.Array:
         """Runs the cotangent back through the circuit, whose steps are all symmetric matrices."""
         from qdp_jax.pallas_kernels.diagonal import evolved
+        from qdp_jax.pallas_kernels.moments import phase_moments
         from qdp_jax.pallas_kernels.normalise import row_norms
 
         wide = x.astype(op.working_dtype(x))
         passes = tiles.diagonal_tiles(op.qubits, op.dtype)
         turns = self._kernel_turns(wide, op, len(passes))
+        blocks, pull_back = jax.vjp(lambda x: self.radians(x).blocks(range(_BLOCK_BITS)), wide)
+        # The kernels take states of at most unit norm.
         norm = row_norms(cotangent, op.real_dtype, target)
         size = jnp.sqrt(jnp.maximum(norm.squares, 1))
         gain, steps = norm.scale / size, self.steps
-        pull = jnp.zeros(cotangent.shape, op.real_dtype)
+        pull = jnp.zeros_like(blocks.terms)
         while steps:
             earlier = steps[: steps.rindex("D")]
             cotangent = evolved(cotangent, gain, steps[len(earlier) :][::-1], turns, passes, target)
-            before = (
-                self._kernel_states(earlier, wide, op, target) if earlier else 2 ** (-op.qubits / 2)
-            )
-            pull -= (cotangent * before).imag
+            before = self._kernel_states(earlier, wide, op, target) if earlier else None
+            moments = phase_moments(cotangent, before, blocks.counts(), target)
+            pull += moments if earlier else moments * 2 ** (-op.qubits / 2)
             gain, steps = jnp.ones_like(gain), earlier
-        _, pull_back = jax.vjp(lambda x: _radians_everywhere(self.radians(x), op.real_dtype), wide)
-        gradient = pull_back(pull)[0] * size / norm.scale
+        gradient = pull_back(dataclasses.replace(blocks, terms=pull))[0] * size / norm.scale
         return jnp.where(self.is_valid(wide).all(1, keepdims=True), gradient, 0).astype(x.dtype)
 
 
@@ -149,10 +152,8 @@ def _turns_everywhere(theta: Polynomial) -> jax.Array:
 
 def _radians_everywhere(theta: Polynomial, real: np.dtype) -> jax.Array:
     """The same for floats, as one matrix product, whose transpose reads a cotangent just once."""
-    low = theta.blocks(range(min(theta.qubits, 7)))
-    masks = low.masks()[:, None]
-    counts = (np.arange(1 << low.qubits) & masks == masks).astype(real)
-    values = jnp.matmul(low.terms.astype(real), counts, precision="highest")
+    low = theta.blocks(range(min(theta.qubits, _BLOCK_BITS)))
+    values = jnp.matmul(low.terms.astype(real), low.counts().astype(real), precision="highest")
     return values.reshape(len(theta.terms), -1)
 
 

@@ -97,7 +97,7 @@ class Normalise(Encoding):
             from qdp_jax.pallas_kernels.normalise import normalise_gradient
 
             real, width = op.working_dtype(x), x.shape[1]
-            tile = tiles.normalise_tile(width, width, 2 * _value_bytes(x, real), target)
+            tile = tiles.normalise_gradient_tile(width, _value_bytes(x, real), target)
             return normalise_gradient(x, cotangent, real, tile, target)
 
         return None if self.pad or self.tolerance is not None else gradient

@@ -93,7 +93,7 @@ class Product(Encoding):
         )
 
     def backward_kernel(self, op: States) -> Kernel | None:
-        tile = tiles.product_gradient_tile(op.qubits, op.dtype)
+        tile = tiles.product_gradient_tile(op.qubits)
         return None if tile is None else functools.partial(self._gradient, op, tile)
 
     def _gradient(

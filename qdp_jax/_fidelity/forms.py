@@ -17,7 +17,7 @@ from qdp_jax._families.normalise import Normalise
 from qdp_jax._families.product import Product
 from qdp_jax._fidelity.overlaps import squared_overlaps
 from qdp_jax._plan import Plan
-from qdp_jax.pallas_kernels.tiles import ceil_log2
+from qdp_jax.pallas_kernels.tiles import Target, ceil_log2
 
 # Qubits whose factors XLA multiplies in one pass over a block.
 _GROUP = 16
@@ -41,8 +41,8 @@ class Form(abc.ABC):
     def entry_size(self, backward: bool) -> int:
         return 16
 
-    def block(self, a: jax.Array, b: jax.Array, matrix_units: bool) -> jax.Array:
-        return squared_overlaps(a, b, matrix_units)
+    def block(self, a: jax.Array, b: jax.Array, target: Target | None) -> jax.Array:
+        return squared_overlaps(a, b, target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class _BlochVectors(Form):
     def entry_size(self, backward: bool) -> int:
         return 6 * _GROUP + self.qubits // _GROUP if backward else 8
 
-    def block(self, a: jax.Array, b: jax.Array, matrix_units: bool) -> jax.Array:
+    def block(self, a: jax.Array, b: jax.Array, target: Target | None) -> jax.Array:
         size = min(self.qubits, _GROUP)
 
         def grouped(vectors: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from qdp_jax._fidelity.forms import Form
 from qdp_jax._rowwise import Kernel, RowOp
+from qdp_jax.pallas_kernels.tiles import Target
 
 # Symmetry is worth smaller tiles only down to the size that still fills the matrix units.
 _LEAST_HALF = 1024
@@ -36,10 +37,10 @@ class Fidelities(RowOp):
         return operands[1].shape[0], self.form.real
 
     def xla(self, *operands: jax.Array) -> jax.Array:
-        return self._matrix(False, *operands)
+        return self._matrix(None, *operands)
 
     def kernel(self) -> Kernel:
-        return lambda target, *operands: self._matrix(True, *operands)
+        return self._matrix
 
     def tile_rows(self, backward: bool) -> int:
         """The largest t for which 2t rows and t² entries fit."""
@@ -54,18 +55,19 @@ class Fidelities(RowOp):
             )
         return rows
 
-    def _matrix(self, on_gpu: bool, x: jax.Array, y: jax.Array, *constants: jax.Array) -> jax.Array:
+    def _matrix(
+        self, target: Target | None, x: jax.Array, y: jax.Array, *constants: jax.Array
+    ) -> jax.Array:
         if not len(y):
             return jnp.zeros((len(x), 0), self.form.real)
         # A device that holds only some of x's rows has no use for symmetry.
         symmetric = self.y_is_x and x.shape == y.shape
-        most = self.tile_rows(backward=not on_gpu)
+        most = self.tile_rows(backward=target is None)
         if symmetric:
             most = min(most, max(-(-len(x) // 2), _LEAST_HALF))
         (height, tops), (width, lefts) = _cut(len(x), most), _cut(len(y), most)
         corners = [(i, j) for i in tops for j in lefts if i <= j or not symmetric]
 
-        @jax.checkpoint
         def tile(corner: jax.Array) -> jax.Array:
             a, a_valid = self.form.features(
                 jax.lax.dynamic_slice_in_dim(x, corner[0], height), *constants
@@ -73,7 +75,10 @@ class Fidelities(RowOp):
             b, b_valid = self.form.features(
                 jax.lax.dynamic_slice_in_dim(y, corner[1], width), *constants
             )
-            return jnp.where(a_valid & b_valid.T, self.form.block(a, b, on_gpu), jnp.nan)
+            return jnp.where(a_valid & b_valid.T, self.form.block(a, b, target), jnp.nan)
+
+        if target is None:
+            tile = jax.checkpoint(tile)
 
         def write(matrix: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
             return jax.lax.dynamic_update_slice(matrix, tile(corner), tuple(corner)), None
