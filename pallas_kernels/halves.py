@@ -22,7 +22,7 @@ def split_chunks(
     side: int,
     target: Target,
 ) -> jax.Array:
-    """`count` chunks of each scaled vector, from chunk `first`, as (planes × count, rows, 3 length).
+    """`count` chunks of each scaled vector, from the `first`, as (planes × count, rows, 3 length).
 
     The planes of a complex vector are re, im and re ∓ im. Side 0 holds (high, low, high) and side 1
     (low, high, high): the small products come first, when adding them truncates nothing of note.

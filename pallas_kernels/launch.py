@@ -22,6 +22,8 @@ from jax.interpreters import mlir
 from .pairs import interleave
 from .tiles import Target
 
+Index = jax.Array | int
+
 # `catch_warnings` swaps a global, so two threads must not be inside it at once.
 _warnings_lock = threading.RLock()
 
@@ -70,7 +72,7 @@ def below(index: jax.Array, limit: int, block: int) -> jax.Array | None:
 
 
 def load(
-    ref: Any, rows: jax.Array, columns: jax.Array, mask: jax.Array | None = None, **hints: Any
+    ref: Any, rows: Index, columns: Index, mask: jax.Array | None = None, **hints: Any
 ) -> jax.Array:
     """`ref[rows, columns]`, broadcast, with zeros where the mask is false."""
     rows, columns, mask = _broadcast(rows, columns, mask)
@@ -80,8 +82,8 @@ def load(
 
 def store(
     ref: Any,
-    rows: jax.Array,
-    columns: jax.Array,
+    rows: Index,
+    columns: Index,
     values: jax.Array,
     mask: jax.Array | None = None,
     **hints: Any,
@@ -90,7 +92,7 @@ def store(
     plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask, **hints)
 
 
-def zeros_laid_out_for(ref: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
+def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
     """Zeros that Triton spreads over threads as it does a store to `ref[rows, columns]`.
 
     Triton takes layouts from loads. A tile computed from scratch gets a default one, and reaches

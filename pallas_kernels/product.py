@@ -76,9 +76,9 @@ def _kernel(
     ones = zeros_laid_out_for(out_ref, rows, 2 * index) + 1
     is_real = all(u.im is None for u in factors(0))
     run = Pair(ones, None if is_real else jnp.zeros_like(ones))
-    steps = tile.thread_bits, size.bit_length() - 1 - tile.store_bits
-    if steps[0] < steps[1]:
-        run = jax.lax.fori_loop(*map(jnp.int32, steps), include, run)
+    stop = size.bit_length() - 1 - tile.store_bits
+    if tile.thread_bits < stop:
+        run = jax.lax.fori_loop(jnp.int32(tile.thread_bits), jnp.int32(stop), include, run)
     for bit in reversed(range(tile.thread_bits)):
         run = jax.tree.map(interleave, *(run.times(u) for u in factors(bit)))
 

@@ -115,19 +115,19 @@ class NormThenWrite:
 
     def _lagged(self, *refs: Any) -> None:
         """Programs take turns: one measures a chunk, the next writes the one `lag` before it."""
-        *inputs, _, out_ref, board_ref = refs
+        *inputs, _aliased, out_ref, board_ref = refs
         program = pl.program_id(0)
         writes = program & 1
-        step = (program >> 1) - writes * self.tile.lag
+        step = (program >> 1) - writes * (self.tile.lag or 0)
         row, chunk = self._place(step, self.output_chunks)
         exists = (step >= 0) & (step < self.rows * self.output_chunks)
 
         @pl.when(exists & (writes == 0) & (chunk < self.input_chunks))
-        def _() -> None:
+        def measure() -> None:
             self._post(inputs, board_ref, row, chunk)
 
         @pl.when(exists & (writes == 1))
-        def _() -> None:
+        def write() -> None:
             values = self.read(inputs, row, chunk, True)
             self.write(out_ref, row, chunk, values, self._collect(inputs, board_ref, row))
 

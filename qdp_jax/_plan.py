@@ -140,7 +140,8 @@ def plan_of(function: Callable[..., Any], num_qubits: int | None) -> Plan | None
     """The plan of a built-in encoder or preset, bare or in a partial; None for other functions."""
     keywords: dict[str, Any] = {}
     while isinstance(function, functools.partial) and not function.args:
-        function, keywords = function.func, function.keywords | keywords
+        keywords = function.keywords | keywords
+        function = function.func
     if not any(function is known for known in _described):
         return None
     parameter = inspect.signature(function).parameters.get("num_qubits")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -152,7 +153,15 @@ def run(quick: bool) -> Iterator[cases.Row]:
         calls = {
             (k, who): call for k, case in enumerate(group) for who, call in case.calls().items()
         }
-        errors = {(k, who): group[k].error(who, call()) for (k, who), call in calls.items()}
+        errors = {}
+        for (k, who), call in list(calls.items()):
+            try:
+                errors[k, who] = group[k].error(who, call())
+            except (AssertionError, RuntimeError) as fault:
+                if who != "Mahout":
+                    raise
+                print(f"Mahout is left out of a row: {fault}", file=sys.stderr)
+                del calls[k, who]
         times = device_ms(calls, rounds=5)
         for k, case in enumerate(group):
             yield _row(

@@ -19,7 +19,9 @@ def run(quick: bool) -> Iterator[Row]:
         for path in paths:
             write(path, x)
         labels = np.tile(np.arange(len(x)), len(paths))
-        loader = qdp_jax.Loader(paths, batch_size=6, labels=labels, shuffle=True, shuffle_buffer=400)
+        loader = qdp_jax.Loader(
+            paths, batch_size=6, labels=labels, shuffle=True, shuffle_buffer=400
+        )
         epochs = total // len(loader)
         for epoch in range(1, epochs + 1):
             *_, (states, rows) = loader

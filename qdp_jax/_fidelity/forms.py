@@ -137,12 +137,12 @@ def _working(form: Form, rows: jax.Array) -> np.dtype:
 
 def of_plan(plan: Plan, x: jax.Array) -> Form:
     encoding, qubits = plan.encoding, plan.qubits(x.shape[1], x.dtype)
-    builds_states = isinstance(encoding, Diagonal) or getattr(encoding, "pad", 0)
-    if builds_states or qubits < 1:
+    is_padded = isinstance(encoding, Normalise) and encoding.pad != 0
+    if isinstance(encoding, Diagonal) or is_padded or qubits < 1:
         _checks.qubit_count(qubits)
     common = qubits, jnp.finfo(plan.dtype).dtype, plan.implementation
     if isinstance(encoding, Normalise):
-        return _UnitRows(*common, encoding, 1 << qubits if encoding.pad else x.shape[1])
+        return _UnitRows(*common, encoding, 1 << qubits if is_padded else x.shape[1])
     if isinstance(encoding, Product):
         return _BlochVectors(*common, encoding)
     assert isinstance(encoding, Diagonal)

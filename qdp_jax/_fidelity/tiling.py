@@ -84,7 +84,7 @@ class Fidelities(RowOp):
             return jax.lax.dynamic_update_slice(matrix, tile(corner), tuple(corner)), None
 
         blank = jnp.zeros((len(x), len(y)), self.form.real)
-        matrix, _ = jax.lax.scan(write, blank, np.array(corners, np.int32))
+        matrix, _ = jax.lax.scan(write, blank, jnp.array(corners, np.int32))
         return jnp.where(jnp.tri(len(x), dtype=bool), matrix.T, matrix) if symmetric else matrix
 
 

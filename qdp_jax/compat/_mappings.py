@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -144,7 +145,7 @@ class _Entangling(Diagonal):
         if not isinstance(self.entanglement, str):
             return self.entanglement
         if self.entanglement == "full":
-            return tuple((i, j) for i in range(qubits) for j in range(i + 1, qubits))
+            return tuple(itertools.combinations(range(qubits), 2))
         ring = ((0, qubits - 1),) if self.entanglement == "circular" and qubits > 2 else ()
         return *((i, i + 1) for i in range(qubits - 1)), *ring
 
@@ -158,9 +159,7 @@ class _Entangling(Diagonal):
     def counts(self, qubits: int, dtype: Any) -> np.ndarray:
         """How often each possible pair is listed, (1, n(n-1)/2)."""
         listed = collections.Counter(self.pairs(qubits))
-        return np.array(
-            [[listed[ij] for ij in zip(*np.triu_indices(qubits, 1), strict=True)]], dtype
-        )
+        return np.array([[listed[ij] for ij in itertools.combinations(range(qubits), 2)]], dtype)
 
 
 def _by_pair(values: jax.Array) -> list[jax.Array]:
@@ -193,7 +192,7 @@ class ZzFeatureMap(_Entangling):
         # α(π − x_i)(π − x_j) is multiplied out, since π − x would be rounded.
         alpha, pi = Fraction(self.alpha), exact_pi()
         first, second = _by_pair(angle(alpha * pi, x))
-        constant = angle(alpha * pi * pi, jnp.ones_like(x[:, :1]))
+        constant = angle(alpha * pi * pi, jnp.ones((1, 1), x.dtype))
         weights = constant - first - second + angle(alpha, *_by_pair(x))
         single, pair = self.parity_terms(weights, x.shape[1])
         return Polynomial(jnp.hstack([angle(alpha, x) + single, pair]), x.shape[1])

@@ -14,7 +14,7 @@ from qdp_jax._readers.reader import Reader, Refusal, Selection
 SUFFIXES = (".pb",)
 
 # By TensorFlow's number for a type: its NumPy type, and the field that lists values of it.
-_TYPES = {
+_TYPES: dict[int, tuple[Any, str]] = {
     1: (np.float32, "float_val"),
     2: (np.float64, "double_val"),
     3: (np.int32, "int_val"),

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The extra that brings JAX's GPU support: cuda12, cuda13, rocm, or empty for the CPU alone.
+GPU ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+# Further arguments for pip, such as "torch --group peers". Tests that need these skip without them.
+WITH ?=
+TESTS ?= tests
+
+BIN := $(VENV)/bin
+# Named after what it holds, so that asking for something else installs again.
+STAMP = $(VENV)/installed-$(1)-$(firstword $(shell echo '$(GPU) $(WITH)' | cksum))
+SOURCES := pyproject.toml $(wildcard ffi/*.cc ffi/*.h ffi/CMakeLists.txt)
+
+.PHONY: demo test lint bench environment
+
+demo: $(call STAMP,demo)
+	$(BIN)/python examples/digits.py
+
+test: $(call STAMP,test)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
+
+lint: $(call STAMP,test)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call STAMP,test)
+	$(BIN)/python -m benchmarks $(SUITES)
+
+environment: $(call STAMP,test)
+
+$(VENV)/installed-%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.$(if $(GPU),[$(GPU)])' --group $(firstword $(subst -, ,$*)) $(WITH)
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q 'pip>=25.1'

@@ -1,0 +1,45 @@
+"""Runs the Python blocks of each page in order, and the benchmarks at a tiny size."""
+
+import importlib.util
+import json
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = {"torch", "pennylane", "qiskit", "tensorcircuit", "optax"}
+
+
+def code(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [*filter(code, PAGES)], ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path):
+    for package in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code(page), re.M)):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    subprocess.run([sys.executable, "-c", code(page)], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_demo():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py"], text=True)
+    assert "442 of 450" in output
+
+
+def test_the_benchmarks_run(tmp_path):
+    suites = ["encoders", "gradients", "fidelity"]
+    command = [sys.executable, "-m", "benchmarks", *suites, "--quick", "--out", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    for suite in suites:
+        assert json.loads((tmp_path / f"{suite}.json").read_text())["rows"]
