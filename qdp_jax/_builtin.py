@@ -61,8 +61,12 @@ class Basis(Product):
     num_qubits: int = 1
 
     @property
-    def narrowing(self) -> Narrowing | None:
-        return Narrowing.CHECK_INDEX if self.num_qubits < 32 else None
+    def narrowing(self) -> Narrowing:
+        return Narrowing.CHECK_INDEX
+
+    @property
+    def needs_64_bits(self) -> bool:
+        return self.num_qubits >= 32
 
     def qubits(self, width: int) -> int:
         if width != 1:
@@ -112,8 +116,8 @@ class ProductState(Product):
     row_axes = 2
 
     @property
-    def narrowing(self) -> None:
-        return None
+    def narrowing(self) -> Narrowing:
+        return Narrowing.CAST
 
     def qubits(self, width: int) -> int:
         if width % 2:

@@ -25,12 +25,17 @@ NAMED = {
 
 
 def resolve(encoding: EncodingLike, num_qubits: int | None) -> Plan | Callable[..., jax.Array]:
-    """The plan of a name, built-in or preset. Any other function comes back as it is."""
+    """The plan of a name, built-in or preset; or for any other function, one that calls it."""
     if isinstance(encoding, str):
         return _plan_named(encoding, _checks.optional_qubits(num_qubits))
     if not callable(encoding):
         raise TypeError(f"`encoding` must be a name or a function, got {encoding!r}.")
-    return plan_of(encoding, _checks.optional_qubits(num_qubits)) or encoding
+    plan = plan_of(encoding, _checks.optional_qubits(num_qubits))
+    # Compiled code is kept by identity, and would go on using the values that a function closed
+    # over when first seen. So it gets a new identity, unless its owner chose that by jitting it.
+    return plan or (
+        encoding if isinstance(encoding, jax.stages.Wrapped) else functools.partial(encoding)
+    )
 
 
 @functools.lru_cache(256)
@@ -224,8 +229,9 @@ def _planned(
     )
     op = plan.states(width, input_dtype, _placement.pieces(plan.out_sharding, rank))
     narrowing, row_dtype = Narrowing.CAST, input_dtype
-    if on_host and _checks.is_wide(input_dtype) and not _checks.is_wide(op.dtype):
-        narrowing, row_dtype = host_narrowing(plan.encoding, input_dtype) or (narrowing, row_dtype)
+    narrows = _checks.is_wide(input_dtype) and not _checks.is_wide(op.dtype)
+    if on_host and narrows and not plan.encoding.needs_64_bits:
+        narrowing, row_dtype = host_narrowing(plan.encoding, input_dtype)
     plan = plan._replace(dtype=op.dtype)
     return Job(plan, op, width, narrowing, row_dtype, 1 << op.qubits, op.dtype, invalid)
 
@@ -234,9 +240,6 @@ def _custom(
     function: Callable[..., jax.Array], width: int, input_dtype: np.dtype, dtype: Any, invalid: str
 ) -> Job:
     row_dtype = jax.dtypes.canonicalize_dtype(input_dtype)
-    if row_dtype != input_dtype and row_dtype.kind in "iu":
-        # Integers that do not fit would wrap into other, valid-looking ones.
-        row_dtype = np.dtype(np.float32)
     out = jax.eval_shape(function, jax.ShapeDtypeStruct((2, width), row_dtype))
     if getattr(out, "shape", ())[:-1] != (2,):
         raise ValueError(

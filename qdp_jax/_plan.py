@@ -76,10 +76,8 @@ def _encode(x: jax.Array, plan: Plan) -> jax.Array:
     return plan.of_rows(plan.encoding.as_rows(x))
 
 
-def host_narrowing(encoding: Encoding, dtype: np.dtype) -> tuple[Narrowing, np.dtype] | None:
-    """How host values of a 64-bit type become 32-bit ones, if this encoding allows it."""
-    if encoding.narrowing is None:
-        return None
+def host_narrowing(encoding: Encoding, dtype: np.dtype) -> tuple[Narrowing, np.dtype]:
+    """How host values of a 64-bit type best become 32-bit ones."""
     if encoding.narrowing is Narrowing.CHECK_INDEX:
         return encoding.narrowing, np.dtype(np.int32)
     return encoding.narrowing, np.dtype(np.complex64 if _checks.is_complex(dtype) else np.float32)
@@ -111,11 +109,7 @@ def as_array(x: Any, encoding: Encoding) -> Any:
     x = host_array(x)
     narrows = _checks.is_wide(x.dtype) and not jax.config.read("jax_enable_x64")
     if narrows and (encoding.accepts_complex or not _checks.is_complex(x.dtype)):
-        plain = (
-            Narrowing.CAST,
-            np.dtype(np.complex64 if _checks.is_complex(x.dtype) else np.float32),
-        )
-        return narrow(x, *(host_narrowing(encoding, x.dtype) or plain)).reshape(x.shape)
+        return narrow(x, *host_narrowing(encoding, x.dtype)).reshape(x.shape)
     # The copy leaves the caller free to overwrite their array, which JAX may share on a CPU.
     return x.astype(x.dtype.newbyteorder("="))
 

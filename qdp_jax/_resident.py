@@ -9,6 +9,7 @@ import numpy as np
 from qdp_jax import _job, _tensors
 from qdp_jax._job import Job
 from qdp_jax._upload.mailbox import read_scalar
+from qdp_jax._upload.shipment import require_fit
 
 
 def prepare(function: Any, width: int, input_dtype: np.dtype, **keywords: Any) -> Job:
@@ -39,6 +40,7 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
     placed = rows
     if moves or rows.dtype != job.row_dtype:
         with _tensors.admitting(rows.dtype):
+            require_fit(rows, job.row_dtype)
             placed = rows.astype(job.row_dtype)
             placed = jax.device_put(placed, job.row_placement(device)) if moves else placed
     states, first_invalid = job.run(placed)

@@ -63,6 +63,10 @@ class RowOp(abc.ABC):
         """The same for the cotangent of a sole operand, given it and the result's cotangent."""
         return None
 
+    def for_derivatives(self) -> "RowOp":
+        """The operation without shortcuts that hold only for the operands it was given."""
+        return self
+
     def __call__(self, *operands: jax.Array) -> jax.Array:
         return _rowwise_p.bind(*operands, op=self)
 
@@ -128,7 +132,7 @@ def _abstract_eval(*operands: Any, op: RowOp) -> Any:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: RowOp) -> tuple[Any, Any]:
     terms = [
-        _Derivative(op, len(primals), position)(*primals, tangent)
+        _Derivative(op.for_derivatives(), len(primals), position)(*primals, tangent)
         for position, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero)
     ]
@@ -196,7 +200,10 @@ def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
         if not isinstance(leader.sharding, NamedSharding):
             # Without the axes' names a split can be kept, but not changed or summed over.
             whole = NamedSharding(Mesh(list(leader.sharding.device_set), "devices"), P())
-            keeps_rows = leader.sharding.shard_shape(leader.shape)[-1] == leader.shape[-1]
+            keeps_rows = (
+                _divides(leader)
+                and leader.sharding.shard_shape(leader.shape)[-1] == leader.shape[-1]
+            )
             rows = leader.sharding if keeps_rows and op.sums_into is None else whole
             return (
                 mesh,
@@ -205,6 +212,9 @@ def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
                 tuple(whole if k in op.shared else rows for k in range(len(ranks))),
             )
         spec = _row_spec(leader.sharding, ranks[0])
+        if op.sums_into is not None and not _divides(leader):
+            # XLA would pad the shards, and the padding must not be summed.
+            spec = P()
         function, specs, out = _by_shard(op, local, spec, len(operands))
         return (
             mesh,
@@ -231,6 +241,14 @@ def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
         ),
     )
     return function
+
+
+def _divides(array: Any) -> bool:
+    try:
+        array.sharding.shard_shape(array.shape)
+    except ValueError:
+        return False
+    return True
 
 
 def _over_explicit_axes(op: RowOp, out: Any, *operands: jax.Array) -> jax.Array:

@@ -50,7 +50,8 @@ class Encoder(torch.nn.Module):
         invalid: Literal["raise", "nan", "zero"] = "raise",
     ) -> None:
         super().__init__()
-        resolve(encoding, num_qubits)  # A mistake shows here rather than at the first batch.
+        # Resolved once, so that a mistake shows here and a function is not compiled at each batch.
+        self._function = resolve(encoding, num_qubits)
         self.encoding, self.num_qubits, self.dtype = encoding, num_qubits, dtype
         self.invalid = _checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
 
@@ -69,7 +70,7 @@ class Encoder(torch.nn.Module):
                 f"Encoder takes a torch.Tensor, got {type(x).__name__}. For other data call "
                 "qdp_jax.encode."
             )
-        function = resolve(self.encoding, self.num_qubits)
+        function = self._function
         rows = as_rows(_tensors.widened(x), function)
         batch, width = rows.shape[:-1], rows.shape[-1]
         row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)

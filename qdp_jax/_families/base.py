@@ -24,9 +24,14 @@ class Encoding(abc.ABC):
     row_axes: ClassVar[int] = 1
 
     @property
-    def narrowing(self) -> Narrowing | None:
-        """How 64-bit host rows are narrowed, or None if they must reach the device whole."""
+    def narrowing(self) -> Narrowing:
+        """How 64-bit host rows are narrowed."""
         return Narrowing.REDUCE_ANGLES
+
+    @property
+    def needs_64_bits(self) -> bool:
+        """Whether narrowing loses something, so that eager functions keep 64-bit rows whole."""
+        return self.narrowing is Narrowing.CAST
 
     def qubits(self, width: int) -> int:
         """The qubits that rows of this width make. Raises if they make none."""

@@ -1,6 +1,8 @@
 """States that are the row itself, over its norm."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +29,8 @@ class Normalise(Encoding):
     tolerance: float | None = None
 
     @property
-    def narrowing(self) -> Narrowing | None:
-        if self.tolerance is not None:
-            return Narrowing.CAST
-        return None if self.pad else Narrowing.SCALE_ROWS
+    def narrowing(self) -> Narrowing:
+        return Narrowing.CAST if self.pad or self.tolerance is not None else Narrowing.SCALE_ROWS
 
     def qubits(self, width: int) -> int:
         least = max(tiles.ceil_log2(width), 1)
@@ -67,10 +67,7 @@ class Normalise(Encoding):
 
     def unit_rows(self, x: jax.Array, real: np.dtype) -> tuple[jax.Array, jax.Array]:
         """The rows over their norms, and which are valid. Invalid rows hold harmless values."""
-        x = _checks.at_precision(x, real)
-        valid = norm_of(jax.lax.stop_gradient(x)).is_valid(self.tolerance)
-        x = jnp.where(valid, x, 1)
-        return (norm_of(x).divide(x) if self.tolerance is None else x), valid
+        return _unit_rows(self.tolerance, _checks.at_precision(x, real))
 
     def xla(self, x: jax.Array, op: States) -> jax.Array:
         real = op.working_dtype(x)
@@ -101,6 +98,30 @@ class Normalise(Encoding):
             return normalise_gradient(x, cotangent, real, tile, target)
 
         return None if self.pad or self.tolerance is not None else gradient
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _unit_rows(tolerance: float | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    squares = jnp.sum((x * x.conj()).real, 1, keepdims=True)
+    # Finding each row's scale takes a CPU longer than all the rest, and is seldom needed.
+    norm = jax.lax.cond(
+        jnp.all((squares > 1e-20) & (squares < jnp.inf)),
+        lambda: Norm(jnp.ones_like(squares), squares),
+        lambda: norm_of(x),
+    )
+    valid = norm.is_valid(tolerance)
+    return jnp.where(valid, norm.divide(x) if tolerance is None else x, 0), valid
+
+
+@_unit_rows.defjvp
+def _unit_rows_jvp(tolerance: float | None, primals: Any, tangents: Any) -> Any:
+    def guarded(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Replaces invalid rows before any arithmetic, which would make their gradient NaN."""
+        valid = norm_of(jax.lax.stop_gradient(x)).is_valid(tolerance)
+        x = jnp.where(valid, x, 1)
+        return (norm_of(x).divide(x) if tolerance is None else x), valid
+
+    return jax.jvp(guarded, primals, tangents)
 
 
 def norm_of(x: jax.Array) -> Norm:

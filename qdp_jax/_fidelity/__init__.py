@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from qdp_jax._fidelity import forms
 from qdp_jax._fidelity.tiling import Fidelities
 from qdp_jax._job import EncodingLike, default_device, resolve
 from qdp_jax._plan import Plan, as_array, host_array
+from qdp_jax._upload.shipment import require_fit
 
 
 def fidelity_kernel(
@@ -52,10 +53,8 @@ def fidelity_kernel(
     data = [x] if y is None else [x, y]
     with contextlib.ExitStack() as scope:
         if not isinstance(function, Plan):
-            # jit keys on the function, and a module that holds arrays cannot be hashed.
-            function = function if _is_hashable(function) else functools.partial(function)
-            data = [jnp.asarray(rows) for rows in data]
-        elif function.encoding.narrowing is None and not any(map(_holds_jax_arrays, data)):
+            data = [_plain_array(rows) for rows in data]
+        elif function.encoding.needs_64_bits and not any(map(_holds_jax_arrays, data)):
             # These encodings need host float64 whole, whatever the caller's 64-bit mode.
             data = [host_array(rows) for rows in data]
             dtype = _precision(function, dtype, np.result_type(*data))
@@ -66,12 +65,11 @@ def fidelity_kernel(
         return _matrix(data, function, _checks.optional_qubits(num_qubits), dtype, limit)
 
 
-def _is_hashable(value: Hashable) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
+def _plain_array(rows: Any) -> jax.Array:
+    if not _holds_jax_arrays(rows):
+        rows = host_array(rows)
+        require_fit(rows, jax.dtypes.canonicalize_dtype(rows.dtype))
+    return jnp.asarray(rows)
 
 
 def _holds_jax_arrays(rows: Any) -> bool:
@@ -92,9 +90,12 @@ def _matrix(
     dtype: Any,
     limit: int,
 ) -> jax.Array:
+    x, y = _as_table(data[0], function), _as_table(data[-1], function)
     with jax.numpy_dtype_promotion("standard"):
-        data = [_as_table(rows, function).astype(jnp.result_type(*data)) for rows in data]
-    x, y = data[0], data[-1]
+        common = x.dtype if x.dtype == y.dtype else jnp.result_type(x, y, np.float32)
+    # Built-in encodings read each side in its own type, which a common one could round.
+    if _checks.is_complex(common) or not isinstance(function, Plan):
+        x, y = x.astype(common), y.astype(common)
     if x.shape[1] != y.shape[1]:
         raise ValueError(f"`x` and `y` must have rows of one width, got {x.shape} and {y.shape}.")
     mesh = jax.typeof(x).sharding.mesh
@@ -110,7 +111,7 @@ def _matrix(
         )(*jax.sharding.reshard((x, y), tuple(NamedSharding(mesh, spec) for spec in specs)))
     constants: list[Any] = []
     if isinstance(function, Plan):
-        form = forms.of_plan(function._replace(dtype=_precision(function, dtype, x.dtype)), x)
+        form = forms.of_plan(function._replace(dtype=_precision(function, dtype, common)), x)
     else:
         form, constants = forms.of_function(function, x, dtype)
     if num_qubits is not None and form.qubits != num_qubits:

@@ -94,11 +94,13 @@ class _BlochVectors(Form):
         def include(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             for r, s in zip(*group, strict=True):
                 distance = sum(jnp.square(u[:, None] - v[None]) for u, v in zip(r, s, strict=True))
-                total *= jnp.maximum(1 - distance, 0)
+                total *= 1 - distance
             return total, None
 
         ones = jnp.ones((len(a), len(b)), self.real)
-        return jax.lax.scan(include, ones, (grouped(a), grouped(b)))[0]
+        total, _ = jax.lax.scan(include, ones, (grouped(a), grouped(b)))
+        # Rounding can leave it just below 0, where a plain maximum would spoil second derivatives.
+        return total - jax.lax.stop_gradient(jnp.minimum(total, 0))
 
 
 @dataclasses.dataclass(frozen=True)

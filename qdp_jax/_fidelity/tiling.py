@@ -36,6 +36,10 @@ class Fidelities(RowOp):
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return operands[1].shape[0], self.form.real
 
+    def for_derivatives(self) -> "Fidelities":
+        # A derivative moves x or y alone, and may see other rows of x than y holds.
+        return dataclasses.replace(self, y_is_x=False)
+
     def xla(self, *operands: jax.Array) -> jax.Array:
         return self._matrix(None, *operands)
 

@@ -47,9 +47,9 @@ class AngleEmbedding(Product):
     rotation: str = "X"
 
     @property
-    def narrowing(self) -> None:
+    def narrowing(self) -> Narrowing:
         # Half angles have period 4π, so reducing by 2π would flip signs.
-        return None
+        return Narrowing.CAST
 
     def qubits(self, width: int) -> int:
         if self.num_qubits is not None and 1 <= self.num_qubits < width:
@@ -127,9 +127,9 @@ class _Entangling(Diagonal):
     entanglement: str | Pairs = "full"
 
     @property
-    def narrowing(self) -> None:
+    def narrowing(self) -> Narrowing:
         # The phases are not periodic in one feature, and a rounded product is not accurate enough.
-        return None
+        return Narrowing.CAST
 
     def qubits(self, width: int) -> int:
         if not isinstance(self.entanglement, str):

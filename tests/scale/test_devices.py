@@ -148,3 +148,18 @@ def test_encode_onto_a_sharding(name, batch, spec, kind):
     states = qdp_jax.encode(x, encoding=name, device=sharding)
     assert states.sharding.is_equivalent_to(sharding, states.ndim)
     assert oracle.error(states, oracle.state(name, x, 6)) < 5e-6
+
+
+def test_rows_that_do_not_divide_over_the_devices():
+    x, y = oracle.sample("angle", 3, (6,)), oracle.sample("angle", 3, (2,), seed=1)
+    sharding = NamedSharding(cpu_mesh(), P("a"))
+
+    def loss(x, y, place):
+        return qdp_jax.fidelity_kernel(place(x), y, encoding="angle").sum()
+
+    def gradients(place):
+        return jax.jit(jax.grad(functools.partial(loss, place=place), (0, 1)))
+
+    placed = jax.device_put((x, y), NamedSharding(cpu_mesh(), P()))
+    uneven = gradients(lambda x: jax.lax.with_sharding_constraint(x, sharding))
+    jax.tree.map(close, uneven(*placed), gradients(lambda x: x)(x, y))

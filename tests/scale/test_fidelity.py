@@ -190,3 +190,46 @@ def test_as_a_scikit_learn_kernel():
     )
     model = svm.SVC(kernel=functools.partial(fidelity_kernel, encoding="amplitude"))
     assert (model.fit(train, train_y).predict(test) == test_y).sum() == 442
+
+
+def test_jacobians_of_a_symmetric_matrix():
+    x = oracle.sample("amplitude", 2, (4,))
+
+    def explicit(x):
+        return jnp.square(x @ x.T) / jnp.outer(jnp.sum(x * x, 1), jnp.sum(x * x, 1))
+
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        close(jax.jit(jacobian(fidelity_kernel))(x), jacobian(explicit)(x))
+
+
+def test_the_second_derivative_at_orthogonal_states():
+    def entry(angle):
+        return fidelity_kernel(angle.reshape(1, 1), np.zeros((1, 1)), encoding="angle")[0, 0]
+
+    close(jax.hessian(entry)(jnp.float32(np.pi / 2)), 2)
+
+
+def test_a_function_is_seen_as_it_is_now():
+    x, scale = np.float32([[0.0], [1.0]]), {"value": 1.0}
+
+    def encoding(rows):
+        return qdp_jax.angle(scale["value"] * rows)
+
+    for scale["value"] in (1.0, 0.5):
+        close(fidelity_kernel(x, encoding=encoding)[0, 1], np.cos(scale["value"]) ** 2)
+        close(qdp_jax.encode(x, encoding=encoding), oracle.angle(scale["value"] * x))
+
+
+def test_no_value_is_rounded_or_wrapped_on_the_way_in():
+    mixed = jnp.int32([[257]]), jnp.bfloat16([[256]])
+    close(fidelity_kernel(*mixed, encoding="angle"), [[np.cos(1) ** 2]])
+    indices = np.array([2**24 + 1]), jnp.array([2**24])
+    close(fidelity_kernel(*indices, encoding="basis", num_qubits=40), [[0]])
+
+    def look_up(rows):
+        return jnp.eye(8)[rows[:, 0]]
+
+    close(qdp_jax.encode(np.array([[5]]), encoding=look_up), np.eye(8)[5:6])
+    for function in (fidelity_kernel, qdp_jax.encode):
+        with pytest.raises(ValueError, match="int32"):
+            function(np.array([[2**32 + 5]]), encoding=look_up)
