@@ -31,7 +31,7 @@ bench: $(call STAMP,test)
 environment: $(call STAMP,test)
 
 $(VENV)/installed-%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.$(if $(GPU),[$(GPU)])' --group $(firstword $(subst -, ,$*)) $(WITH)
+	$(BIN)/python -m pip install -q --no-compile -e '.$(if $(GPU),[$(GPU)])' --group $(firstword $(subst -, ,$*)) $(WITH)
 	touch $@
 
 $(BIN)/python:

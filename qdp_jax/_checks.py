@@ -61,6 +61,14 @@ def is_wide(dtype: Any) -> bool:
     return np.dtype(dtype).itemsize > (8 if is_complex(dtype) else 4)
 
 
+def native(dtype: Any) -> np.dtype:
+    """The nearest type that JAX has: in this machine's byte order, and at most 64 bits a part."""
+    dtype = np.dtype(dtype).newbyteorder("=")
+    if dtype in (np.longdouble, np.clongdouble):
+        return np.dtype(complex if is_complex(dtype) else float)
+    return dtype
+
+
 def at_precision(x: jax.Array, real: np.dtype) -> jax.Array:
     """`x` at the precision of `real`, and still real if it was."""
     return x.astype(np.result_type(real, np.complex64) if is_complex(x.dtype) else real)

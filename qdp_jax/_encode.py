@@ -46,10 +46,7 @@ def encode(
         MemoryError: If the states cannot fit, before anything is allocated.
     """
     if isinstance(_first_value(data), jax.core.Tracer):
-        raise TypeError(
-            "`encode` reads host memory, so it cannot take a traced value. Under jit, vmap or grad "
-            "call a pure function such as qdp_jax.amplitude, and upload with HostArray.take."
-        )
+        raise TypeError(_resident.TRACED)
     data = vector_as_array(data, Selection.checked(None, nulls))
     if is_file_or_table(data):
         keywords: dict[str, Any] = {
@@ -70,6 +67,9 @@ def encode(
         batch, width = rows.shape[:-1], rows.shape[-1]
         count = math.prod(batch)
         flat = rows if len(batch) == 1 else rows.reshape(count, width)
+    if isinstance(function, Plan) and function.out_sharding is not None and device is None:
+        device = _placement.concrete(function.out_sharding)
+        function = function._replace(out_sharding=None)
     wanted, device = device, _placement.for_flat_rows(device, rows.ndim)
     job = _resident.prepare(
         function,

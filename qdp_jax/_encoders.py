@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
@@ -180,10 +181,12 @@ def diagonal_state(
     encoding = _builtin.DiagonalState(
         _order(order), _checks.whole_number("repeats", repeats, 1), bool(final_hadamard)
     )
-    # Under x64 a Python offset stays weakly typed, so that it does not widen float32 parameters.
-    weak = type(offset) in (int, float) and jax.config.read("jax_enable_x64")
-    terms = as_array(single, encoding), as_array(pair, encoding)
-    row = _terms_row(offset if weak else as_array(offset, encoding), *terms)
+    terms = [as_array(x, encoding) for x in (offset, single, pair)]
+    # As in JAX's own functions, a Python offset has no say in the type of the result.
+    typed = terms[1:] if type(offset) in (int, float) else terms
+    if dtype is None:
+        dtype = np.result_type(*(_checks.state_dtype(None, x.dtype, False, "") for x in typed))
+    row = _terms_row(*terms)
     return Plan(encoding, dtype, invalid, implementation, out_sharding)(row)
 
 
@@ -197,7 +200,7 @@ def _terms_row(offset: jax.Array, single: jax.Array, pair: jax.Array) -> jax.Arr
         )
     parts = [offset[..., None], single, pair]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        dtype = jnp.result_type(*parts, jnp.float32)
+        dtype = jnp.result_type(*parts, jax.dtypes.canonicalize_dtype(float))
         # Adding zeros broadcasts the batch axes along with their sharding.
         batch = sum(jnp.zeros_like(part, dtype).sum(-1, keepdims=True) for part in parts)
         return jnp.concatenate([part.astype(dtype) + batch for part in parts], -1)

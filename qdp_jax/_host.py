@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from qdp_jax import _placement
 from qdp_jax._job import InvalidRowError, Job
@@ -43,11 +43,7 @@ def encode_blocks(blocks: Iterable[np.ndarray], num_rows: int, job: Job, device:
 
 def _destination(job: Job, device: Any) -> Any:
     sharding = job.function.out_sharding if isinstance(job.function, Plan) else None
-    if sharding is None:
-        return device
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        return NamedSharding(jax.sharding.get_mesh(), sharding.spec)
-    return sharding
+    return device if sharding is None else _placement.concrete(sharding)
 
 
 def _encode_by_shard(rows: RowStream, job: Job, device: Any) -> jax.Array:

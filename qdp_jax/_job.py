@@ -188,9 +188,7 @@ def prepare(
     _checks.numeric(input_dtype)
     if not isinstance(device, jax.Device | Sharding | None):
         raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
-    input_dtype = np.dtype(input_dtype).newbyteorder("=")
-    if input_dtype in (np.longdouble, np.clongdouble):
-        input_dtype = np.dtype(complex if _checks.is_complex(input_dtype) else float)
+    input_dtype = _checks.native(input_dtype)
     num_qubits = _checks.optional_qubits(num_qubits)
     if isinstance(function, Plan):
         # Otherwise the states simply follow the rows.

@@ -27,6 +27,14 @@ def resolved(out_sharding: Any) -> Sharding | None:
     return out_sharding
 
 
+def concrete(out_sharding: Any) -> Any:
+    """`out_sharding` with real devices, for use outside jit."""
+    sharding = resolved(out_sharding)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return NamedSharding(jax.sharding.get_mesh(), sharding.spec)
+    return sharding
+
+
 def state_axes(sharding: Sharding | None, rank: int) -> tuple[str, ...]:
     """The mesh axes that split the last axis of a result of this rank."""
     if not isinstance(sharding, NamedSharding) or len(sharding.spec) < rank:

@@ -111,7 +111,7 @@ def as_array(x: Any, encoding: Encoding) -> Any:
     if narrows and (encoding.accepts_complex or not _checks.is_complex(x.dtype)):
         return narrow(x, *host_narrowing(encoding, x.dtype)).reshape(x.shape)
     # The copy leaves the caller free to overwrite their array, which JAX may share on a CPU.
-    return x.astype(x.dtype.newbyteorder("="))
+    return x.astype(_checks.native(x.dtype))
 
 
 class _Query:

@@ -5,11 +5,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from qdp_jax import _job, _tensors
 from qdp_jax._job import Job
 from qdp_jax._upload.mailbox import read_scalar
 from qdp_jax._upload.shipment import require_fit
+
+TRACED = (
+    "`encode` reads host memory, so it cannot be traced. Under jit, vmap or grad call a pure "
+    "function such as qdp_jax.amplitude, and upload with HostArray.take."
+)
 
 
 def prepare(function: Any, width: int, input_dtype: np.dtype, **keywords: Any) -> Job:
@@ -44,9 +50,18 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
             placed = rows.astype(job.row_dtype)
             placed = jax.device_put(placed, job.row_placement(device)) if moves else placed
     states, first_invalid = job.run(placed)
+    if isinstance(states, jax.core.Tracer):
+        raise TypeError(TRACED)
     if first_invalid is None:
         return states.block_until_ready() if wait else states
     if (number := _tensors.item(first_invalid, otherwise=read_scalar)) >= 0:
         with _tensors.admitting(rows.dtype):
-            raise job.error(number, np.asarray(rows[number]))
+            raise job.error(number, _row(rows, number))
     return states
+
+
+def _row(rows: Any, number: int) -> np.ndarray:
+    sharding = getattr(rows, "sharding", None)
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        return np.asarray(rows.at[number].get(out_sharding=sharding.update(spec=PartitionSpec())))
+    return np.asarray(rows[number])

@@ -68,6 +68,12 @@ class RowOp(abc.ABC):
         return self
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            # Host data has no mesh in its type, but would be lowered under the one that is set.
+            operands = tuple(
+                jax.sharding.reshard(x, P()) if jax.typeof(x).sharding.mesh.empty else x
+                for x in operands
+            )
         return _rowwise_p.bind(*operands, op=self)
 
 
@@ -212,8 +218,8 @@ def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
                 tuple(whole if k in op.shared else rows for k in range(len(ranks))),
             )
         spec = _row_spec(leader.sharding, ranks[0])
-        if op.sums_into is not None and not _divides(leader):
-            # XLA would pad the shards, and the padding must not be summed.
+        if not _divides(leader):
+            # XLA would pad the shards, and a sum over the rows would take the padding in.
             spec = P()
         function, specs, out = _by_shard(op, local, spec, len(operands))
         return (

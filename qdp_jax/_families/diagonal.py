@@ -40,6 +40,11 @@ class Diagonal(Encoding):
         return jnp.isfinite(x)
 
     @property
+    def needs_64_bits(self) -> bool:
+        # A phase sums hundreds of terms, whose roundings can all fall the same way.
+        return True
+
+    @property
     def steps(self) -> str:
         """What follows the first Hadamard layer: "D" for the phases, "H" for Hadamards."""
         return "H".join("D" * self.repeats) + "H" * self.final_hadamard

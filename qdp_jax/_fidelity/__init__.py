@@ -60,6 +60,7 @@ def fidelity_kernel(
             dtype = _precision(function, dtype, np.result_type(*data))
             scope.enter_context(jax.ensure_compile_time_eval())
             scope.enter_context(jax.enable_x64(True))
+            data = [as_array(rows, function.encoding) for rows in data]
         else:
             data = [as_array(rows, function.encoding) for rows in data]
         return _matrix(data, function, _checks.optional_qubits(num_qubits), dtype, limit)
@@ -68,6 +69,8 @@ def fidelity_kernel(
 def _plain_array(rows: Any) -> jax.Array:
     if not _holds_jax_arrays(rows):
         rows = host_array(rows)
+        # A copy, since JAX may share a NumPy array and read it later.
+        rows = rows.astype(_checks.native(rows.dtype))
         require_fit(rows, jax.dtypes.canonicalize_dtype(rows.dtype))
     return jnp.asarray(rows)
 
@@ -99,6 +102,8 @@ def _matrix(
     if x.shape[1] != y.shape[1]:
         raise ValueError(f"`x` and `y` must have rows of one width, got {x.shape} and {y.shape}.")
     mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty and (other := jax.typeof(y).sharding.mesh).explicit_axes:
+        x, mesh = jax.sharding.reshard(x, NamedSharding(other, P())), other
     if mesh.explicit_axes and not isinstance(function, Plan):
         # A function's trace records the mesh, so it must be traced where it runs: on a shard.
         specs = P(jax.typeof(x).sharding.spec[0]), P()

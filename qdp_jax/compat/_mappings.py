@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -109,6 +109,11 @@ class ZFeatureMap(Product):
 
     reps: int = 2
 
+    @property
+    def needs_64_bits(self) -> bool:
+        # Each repeat doubles a feature's rounding again.
+        return True
+
     def qubit(self, row: Row, k: Any) -> Qubit:
         x = row[k]
         root = Pair(jnp.cos(x), jnp.sin(x))
@@ -199,6 +204,9 @@ class ZzFeatureMap(_Entangling):
 
 
 def checked_pairs(name: str, pairs: Iterable[Iterable[int]]) -> Pairs:
+    if isinstance(pairs, Iterator):
+        # Held in a partial, it would be empty from the second call on.
+        raise TypeError(f"`{name}` must be a list of pairs, got an iterator. Wrap it in list().")
     checked = []
     for pair in pairs:
         members = list(pair) if isinstance(pair, Iterable) else [pair]

@@ -113,3 +113,14 @@ def test_estimate_memory():
     )
     assert states < qdp_jax.estimate_memory(qiskit.zz_feature_map, 16, 64) < 1.1 * states
     assert qdp_jax.estimate_memory(jnp.fft.fft, 16, 64) == states
+
+
+def test_a_device_array_that_a_jitted_function_closes_over():
+    x = jnp.ones((2, 2))
+    with pytest.raises(TypeError, match="cannot be traced"):
+        jax.jit(lambda: qdp_jax.encode(x))()
+
+
+def test_roundings_that_would_all_fall_the_same_way():
+    x = np.full(210, 2.9)
+    assert oracle.error(qdp_jax.encode(x, encoding="iqp"), oracle.iqp(x)) < 1e-6

@@ -181,3 +181,11 @@ def test_any_finite_values(implementation, x):
 def test_any_finite_float64_phases(x):
     with jax.enable_x64(True):
         assert oracle.error(qdp_jax.iqp(np.array(x)), oracle.iqp(x)) < DOUBLE
+
+
+def test_a_python_offset_keeps_its_digits(x64):
+    single, pair = np.float32([1, 2]), np.float32([3])
+    expected = oracle.diagonal_state(single, pair, 1000.1)
+    assert oracle.error(qdp_jax.diagonal_state(single, pair, offset=1000.1), expected) < SINGLE
+    states = qdp_jax.diagonal_state([1, 2], [3], offset=1000.1, dtype="complex128")
+    assert oracle.error(states, expected) < DOUBLE

@@ -122,3 +122,12 @@ def test_a_mesh_that_is_partly_automatic(manual):
     compiled = jax.jit(function).lower(placed).compile()
     assert not collectives(compiled)
     assert oracle.error(compiled(placed), oracle.phase(x)) < 5e-6
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_unplaced_input_while_a_mesh_is_set(kind):
+    x = oracle.sample("iqp", 2, (3,))
+    with jax.set_mesh(cpu_mesh(kind)):
+        assert oracle.error(qdp_jax.angle(x), oracle.angle(x)) < 5e-6
+        assert oracle.error(qdp_jax.encode(x, encoding="iqp"), oracle.iqp(x)) < 5e-6
+        np.testing.assert_allclose(np.diag(qdp_jax.fidelity_kernel(x)), 1, atol=1e-6)

@@ -163,3 +163,21 @@ def test_rows_that_do_not_divide_over_the_devices():
     placed = jax.device_put((x, y), NamedSharding(cpu_mesh(), P()))
     uneven = gradients(lambda x: jax.lax.with_sharding_constraint(x, sharding))
     jax.tree.map(close, uneven(*placed), gradients(lambda x: x)(x, y))
+
+
+def test_the_gradient_of_an_encoder_on_uneven_shards():
+    x, mesh = oracle.sample("iqp", 2, (8,)), cpu_mesh()
+    gradient = jax.grad(lambda x: qdp_jax.iqp(x[:6])[:, 0].real.sum())
+    close(jax.jit(gradient)(jax.device_put(x, NamedSharding(mesh, P("a")))), gradient(x))
+
+
+def test_mixed_placements_on_an_explicit_mesh():
+    x, mesh = oracle.sample("amplitude", 3, (4,)), cpu_mesh(AxisType.Explicit)
+    expected = qdp_jax.fidelity_kernel(x)
+    with jax.set_mesh(mesh):
+        close(qdp_jax.fidelity_kernel(x, jax.device_put(x, P("a"))), expected)
+        split = functools.partial(qdp_jax.amplitude, out_sharding=P("a"))
+        assert oracle.error(qdp_jax.encode(x[0], encoding=split), oracle.amplitude(x[0])) < 5e-6
+        x[2] = 0
+        with pytest.raises(ValueError, match="Row 2"):
+            qdp_jax.encode(jax.device_put(x, P("a")))

@@ -42,7 +42,7 @@ def test_presets_on_float64_host_data(preset):
     x = oracle.sample("angle", 5, (6,), dtype=np.float64)
     with jax.enable_x64(True):
         states = np.asarray(preset(x))
-    matrix = fidelity_kernel(x, encoding=preset)
+    matrix = fidelity_kernel(x.astype(">f8"), encoding=preset)
     assert matrix.dtype == np.float32
     close(matrix, overlaps(states, states))
 
