@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from .launch import below, launch, load, positions, store, zeros_laid_out_for
-from .pairs import Pair, deinterleave, interleave, select
+from .pairs import Pair, interleave, select
 from .tiles import ProductTile, Target
 
 Qubit = tuple[Pair, Pair]
@@ -35,27 +35,22 @@ def product_states(
     )[0]
 
 
-def _place(size: int, tile: ProductTile) -> tuple[jax.Array, jax.Array]:
-    """This program's rows, and its chunk of them."""
-    outer_bits = size.bit_length() - 1 - tile.bits
-    program = pl.program_id(0)
-    rows = (program >> outer_bits) * tile.rows + positions(tile.rows, 0)
-    return rows, program & ((1 << outer_bits) - 1)
-
-
-def _table(qubits: Sequence[Qubit]) -> list[Pair]:
+def table(qubits: Sequence[Qubit]) -> list[Pair]:
     """The amplitudes of one or more qubits, lowest bit first."""
-    table = list(qubits[0])
+    entries = list(qubits[0])
     for qubit in qubits[1:]:
-        table = [entry.times(u) for u in qubit for entry in table]
-    return table
+        entries = [entry.times(u) for u in qubit for entry in entries]
+    return entries
 
 
 def _kernel(
     x_ref: Any, out_ref: Any, *, qubit: QubitMapping, size: int, fill: float, tile: ProductTile
 ) -> None:
     parts = out_ref.shape[1] // size
-    rows, chunk = _place(size, tile)
+    outer_bits = size.bit_length() - 1 - tile.bits
+    program = pl.program_id(0)
+    rows = (program >> outer_bits) * tile.rows + positions(tile.rows, 0)
+    chunk = program & ((1 << outer_bits) - 1)
     in_batch = below(rows, out_ref.shape[0], tile.rows)
     run_bits = tile.thread_bits + tile.lane_bits
 
@@ -93,74 +88,7 @@ def _kernel(
     plain += zeros
     # i times the run; or, for a real one, a zero that keeps imaginary parts from becoming −0.
     turned = zeros if is_real else interleave(-im, run.re) + zeros
-    weights = _table([factors(run_bits + k) for k in range(tile.store_bits)])
+    weights = table([factors(run_bits + k) for k in range(tile.store_bits)])
     for number, weight in enumerate(weights):
         values = plain * weight.re + (turned if is_real else turned * weight.imag)
         store(out_ref, rows, columns + number * (parts << run_bits), values, in_batch)
-
-
-def product_gradient(
-    factors: jax.Array, cotangent: jax.Array, tile: ProductTile, target: Target
-) -> jax.Array:
-    """The gradient of Re Σ cotangent·state in the factors, in one pass over the cotangent.
-
-    `factors` is (rows, qubits, 2, parts): each bit's two amplitudes, as one or two real parts.
-    """
-    rows, size = cotangent.shape
-    flat = factors.reshape(rows, -1)
-    chunks = size >> tile.bits
-    (partial_sums,) = launch(
-        functools.partial(_gradient_kernel, size=size, tile=tile),
-        [flat, cotangent],
-        [jax.ShapeDtypeStruct((rows, chunks * flat.shape[1]), flat.dtype)],
-        name="product_gradient",
-        programs=pl.cdiv(rows, tile.rows) * chunks,
-        warps=tile.warps,
-        target=target,
-    )
-    return partial_sums.reshape(rows, chunks, *factors.shape[1:]).sum(1)
-
-
-def _gradient_kernel(
-    factors_ref: Any, cotangent_ref: Any, out_ref: Any, *, size: int, tile: ProductTile
-) -> None:
-    qubits, width = size.bit_length() - 1, factors_ref.shape[1]
-    parts = cotangent_ref.shape[1] // size
-    rows, chunk = _place(size, tile)
-    in_batch = below(rows, out_ref.shape[0], tile.rows)
-    lanes = 1 << tile.lane_bits
-    index = (chunk << tile.bits) + positions(lanes, 1)
-
-    def cotangent(number: int) -> Pair:
-        first = parts * ((chunk << tile.bits) + number * lanes)
-        values = load(cotangent_ref, rows, first + positions(parts * lanes, 1), in_batch)
-        return Pair(values) if parts == 1 else deinterleave(values)
-
-    pulls = [cotangent(number) for number in range(1 << tile.store_bits)]
-
-    def contract(values: Sequence[Pair], table: Sequence[Pair]) -> Pair:
-        terms = [value.times(entry) for value, entry in zip(values, table, strict=True)]
-        return functools.reduce(Pair.plus, terms)
-
-    def overlaps(values: list[jax.Array]) -> jax.Array:
-        """Each lane's share of the sum. Two small tables make it two products an amplitude."""
-        count = width // qubits // 2
-        pairs = [Pair(*values[k : k + count]) for k in range(0, width, count)]
-        each = list(zip(pairs[::2], pairs[1::2], strict=True))
-        middle = tile.lane_bits + tile.store_bits // 2
-        low, high = _table(each[tile.lane_bits : middle]), _table(each[middle : tile.bits])
-        groups = [pulls[k : k + len(low)] for k in range(0, len(pulls), len(low))]
-        rest = [
-            select((index >> bit) & 1 == 1, one, zero)
-            for bit, (zero, one) in enumerate(each)
-            if not tile.lane_bits <= bit < tile.bits
-        ]
-        total = contract([contract(group, low) for group in groups], high)
-        return total.times(functools.reduce(Pair.times, rest)).re
-
-    # Each lane differentiates its own copy, so that the lanes are summed just once.
-    shape = (tile.rows, lanes)
-    copies = [jnp.broadcast_to(load(factors_ref, rows, k, in_batch), shape) for k in range(width)]
-    (gradients,) = jax.vjp(overlaps, copies)[1](jnp.ones(shape, out_ref.dtype))
-    for k, gradient in enumerate(gradients):
-        store(out_ref, rows, chunk * width + k, gradient.sum(), in_batch)

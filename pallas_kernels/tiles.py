@@ -110,11 +110,22 @@ def product_tile(qubits: int, dtype: np.dtype) -> ProductTile:
     return ProductTile(64 >> lane_bits, thread_bits, lane_bits, 0, 2)
 
 
-def product_gradient_tile(qubits: int) -> ProductTile | None:
+@dataclasses.dataclass(frozen=True)
+class ProductGradientTile:
+    """A warp takes up to `chunks` chunks in turn, each 2**`load_bits` loads of 2**`lane_bits`."""
+
+    lane_bits: int
+    load_bits: int
+    chunks: int
+
+    @property
+    def bits(self) -> int:
+        return self.lane_bits + self.load_bits
+
+
+def product_gradient_tile(qubits: int) -> ProductGradientTile | None:
     """None where a state is too small beside its factors for the kernel to pay."""
-    if qubits < 10:
-        return None
-    return ProductTile(1, 0, 6, 4, 1)
+    return ProductGradientTile(6, 4, 8) if qubits >= 10 else None
 
 
 @dataclasses.dataclass(frozen=True)

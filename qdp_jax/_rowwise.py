@@ -218,8 +218,8 @@ def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
                 tuple(whole if k in op.shared else rows for k in range(len(ranks))),
             )
         spec = _row_spec(leader.sharding, ranks[0])
-        if not _divides(leader):
-            # XLA would pad the shards, and a sum over the rows would take the padding in.
+        if op.sums_into is not None and not _divides(leader):
+            # XLA would pad the shards, and the padding must not be summed.
             spec = P()
         function, specs, out = _by_shard(op, local, spec, len(operands))
         return (

@@ -99,17 +99,21 @@ class Product(Encoding):
     def _gradient(
         self, op: States, tile: Any, target: tiles.Target, x: jax.Array, cotangent: jax.Array
     ) -> jax.Array:
-        from qdp_jax.pallas_kernels.product import product_gradient
+        from qdp_jax.pallas_kernels.product_gradient import product_gradient
 
-        def parts(x: jax.Array) -> jax.Array:
+        def inputs(x: jax.Array) -> tuple[jax.Array, ...]:
             factors, _ = self.factors(x, op.qubits, op.working_dtype(x))
-            planes = (
-                [factors.real, factors.imag] if _checks.is_complex(factors.dtype) else [factors]
+            factors = _checks.at_precision(factors, op.real_dtype)
+            weights = jnp.ones_like(factors[:, 0, :1])
+            for qubit in jnp.unstack(factors[:, tile.bits :], axis=1):
+                weights = (qubit[:, :, None] * weights[:, None]).reshape(len(x), -1)
+            return tuple(
+                jnp.stack([z.real, z.imag], -1) if _checks.is_complex(z.dtype) else z[..., None]
+                for z in (factors[:, : tile.bits], weights)
             )
-            return jnp.stack(planes, -1).astype(op.real_dtype)
 
-        factors, pull_back = jax.vjp(parts, x)
-        return pull_back(product_gradient(factors, cotangent, tile, target))[0]
+        (factors, weights), pull_back = jax.vjp(inputs, x)
+        return pull_back(product_gradient(factors, weights, cotangent, tile, target))[0]
 
 
 @dataclasses.dataclass(frozen=True)

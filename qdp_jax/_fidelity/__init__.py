@@ -55,10 +55,11 @@ def fidelity_kernel(
         if not isinstance(function, Plan):
             data = [_plain_array(rows) for rows in data]
         elif function.encoding.needs_64_bits and not any(map(_holds_jax_arrays, data)):
-            # These encodings need host float64 whole, whatever the caller's 64-bit mode.
             data = [host_array(rows) for rows in data]
             dtype = _precision(function, dtype, np.result_type(*data))
-            scope.enter_context(jax.ensure_compile_time_eval())
+            # These encodings need host float64 whole. That takes 64-bit mode, which cannot be
+            # switched on for part of a caller's trace, so the matrix is computed at once.
+            scope.enter_context(jax.core.eval_context())
             scope.enter_context(jax.enable_x64(True))
             data = [as_array(rows, function.encoding) for rows in data]
         else:

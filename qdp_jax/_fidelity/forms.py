@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from qdp_jax import _checks
+from qdp_jax._dispatch import IMPLEMENTATIONS
 from qdp_jax._families.base import States
 from qdp_jax._families.diagonal import Diagonal
 from qdp_jax._families.normalise import Normalise
@@ -142,7 +143,8 @@ def of_plan(plan: Plan, x: jax.Array) -> Form:
     is_padded = isinstance(encoding, Normalise) and encoding.pad != 0
     if isinstance(encoding, Diagonal) or is_padded or qubits < 1:
         _checks.qubit_count(qubits)
-    common = qubits, jnp.finfo(plan.dtype).dtype, plan.implementation
+    implementation = _checks.one_of("implementation", plan.implementation, IMPLEMENTATIONS)
+    common = qubits, jnp.finfo(plan.dtype).dtype, implementation
     if isinstance(encoding, Normalise):
         return _UnitRows(*common, encoding, 1 << qubits if is_padded else x.shape[1])
     if isinstance(encoding, Product):

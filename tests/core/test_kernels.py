@@ -51,8 +51,13 @@ def test_unmeasured_cards_get_the_safe_tiles():
     ("function", "reference", "width"),
     [
         (qdp_jax.amplitude, oracle.amplitude, 20_000),
-        (qdp_jax.angle, oracle.angle, 12),
-        (qdp_jax.iqp_z, oracle.iqp_z, 10),
+        (qdp_jax.angle, oracle.angle, 14),
+        (qdp_jax.iqp_z, oracle.iqp_z, 11),
+        (
+            functools.partial(qdp_jax.angle, order="big"),
+            functools.partial(oracle.angle, order="big"),
+            10,
+        ),
         (qdp_jax.iqp, oracle.iqp, 91),
         (qiskit.zz_feature_map, oracle.zz_feature_map, 8),
     ],

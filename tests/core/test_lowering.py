@@ -90,7 +90,8 @@ def test_vmap_is_one_launch():
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel"), [("amplitude", "normalise"), ("angle", "product"), ("iqp", "diagonal")]
+    ("name", "kernel"),
+    [("amplitude", "normalise_whole_rows"), ("angle", "product"), ("iqp", "diagonal")],
 )
 def test_the_forward_pass_under_grad_is_the_kernel(name, kernel):
     gradient = jax.grad(lambda x: jnp.sum(jnp.abs(encoder(name, 4)(x)) ** 3))
@@ -147,7 +148,30 @@ def machine_code(lowered, platform, folder):
 @each_case
 def test_kernels_compile_to_machine_code(platform, name, qubits, dtype, tmp_path, x64):
     pytest.importorskip("triton")
-    kernels = list(machine_code(lowered_case(platform, name, qubits, dtype), platform, tmp_path))
+    check_machine_code(lowered_case(platform, name, qubits, dtype), platform, tmp_path)
+
+
+@each_platform
+@pytest.mark.parametrize(("name", "qubits"), [("amplitude", 16), ("angle", 12), ("iqp", 8)])
+def test_backward_kernels_compile_to_machine_code(platform, name, qubits, tmp_path):
+    pytest.importorskip("triton")
+
+    def backward(x, cotangent):
+        return jax.vjp(encoder(name, qubits), x)[1](cotangent)
+
+    arguments = oracle.sample(name, qubits, (3,)), np.ones((3, 1 << qubits), np.complex64)
+    check_machine_code(lower_for(platform, backward, *arguments), platform, tmp_path)
+
+
+@each_platform
+def test_the_fidelity_kernels_compile_to_machine_code(platform, tmp_path):
+    pytest.importorskip("triton")
+    lowered = lower_for(platform, qdp_jax.fidelity_kernel, np.ones((3, 3000), np.complex64))
+    check_machine_code(lowered, platform, tmp_path)
+
+
+def check_machine_code(lowered, platform, folder):
+    kernels = list(machine_code(lowered, platform, folder))
     assert kernels
     for binary, shared_bytes in kernels:
         assert binary.startswith(b"\x7fELF")

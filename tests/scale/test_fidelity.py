@@ -233,3 +233,15 @@ def test_no_value_is_rounded_or_wrapped_on_the_way_in():
     for function in (fidelity_kernel, qdp_jax.encode):
         with pytest.raises(ValueError, match="int32"):
             function(np.array([[2**32 + 5]]), encoding=look_up)
+
+
+def test_host_data_that_a_jitted_function_closes_over():
+    x = oracle.sample("iqp", 3, (4,), dtype=np.float64)
+    kernel = functools.partial(
+        fidelity_kernel, x, encoding=encoder("iqp", 3, implementation="interpret")
+    )
+    close(
+        jax.jit(lambda scale: scale * kernel())(2),
+        2 * overlaps(oracle.iqp(x), oracle.iqp(x)),
+        atol=6e-6,
+    )
