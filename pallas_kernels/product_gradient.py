@@ -70,7 +70,8 @@ def _kernel(*refs: Any, parts: int, groups: int, tile: ProductGradientTile) -> N
     def read(chunk: jax.Array, number: int) -> Pair:
         first = given_parts * ((chunk << tile.bits) + number * lanes)
         values = load(cotangent_ref, row, first + positions(given_parts * lanes, 1))
-        return Pair(values) if given_parts == 1 else Pair(*deinterleave(values)[:parts])
+        pull = Pair(values) if given_parts == 1 else deinterleave(values)
+        return Pair(pull.re) if parts == 1 else pull
 
     factors = [load(factors_ref, row, k) for k in range(factors_ref.shape[1])]
 

@@ -51,7 +51,7 @@ class Diagonal(Encoding):
 
     def scratch_bytes(self, op: States) -> int:
         terms = 1 + op.qubits * (op.qubits + 1) // 2
-        return 16 * terms + ((op.dtype.itemsize << op.qubits) >> 4)
+        return 32 * terms + ((op.dtype.itemsize << op.qubits) >> 4)
 
     def ordered(self, x: jax.Array, angle: Angle) -> Polynomial:
         """θ over the index's bits."""

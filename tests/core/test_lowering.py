@@ -26,7 +26,7 @@ CASES = [
     ("phase", 3, "float64"),
     ("iqp_z", 8, "float32"),
     ("iqp", 2, "float32"),
-    ("iqp", 20, "float32"),
+    ("iqp", 22, "float32"),
     ("iqp", 12, "float64"),
 ]
 each_case = pytest.mark.parametrize(("name", "qubits", "dtype"), CASES)
