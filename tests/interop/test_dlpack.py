@@ -57,14 +57,16 @@ def test_wide_device_arrays_with_x64_off():
     """A tensor on a GPU reaches `encode` as such an array."""
     with jax.enable_x64(True):
         angles, indices = jnp.full((2, 3, 1), 1e8 + 1), jnp.array([5, 2**32 + 5])
+        small = jnp.array([5, 7])
     other = jax.devices("cpu")[-1]
     states = qdp_jax.encode(angles, encoding="angle", device=other)
     assert (states.dtype, states.device) == (np.complex64, other)
     assert oracle.error(states, oracle.angle(np.asarray(angles))) < 5e-6
     with pytest.raises(ValueError, match=r"Row 1 .*got 4294967301"):
         qdp_jax.encode(indices, 3, "basis")
-    plain = qdp_jax.encode(indices, encoding=lambda rows: rows * 2)
-    np.testing.assert_allclose(plain, [10, 2**33], rtol=1e-6)
+    with pytest.raises(ValueError, match="must fit"):
+        qdp_jax.encode(indices, encoding=lambda rows: rows * 2)
+    np.testing.assert_array_equal(qdp_jax.encode(small, encoding=lambda rows: rows * 2), [10, 14])
 
 
 SETTING = """
