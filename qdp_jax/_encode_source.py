@@ -23,16 +23,9 @@ from qdp_jax._readers import (
 
 
 def open_rows(
-    data: Any,
-    encoding: EncodingLike,
-    num_qubits: int | None,
-    *,
-    columns: Columns,
-    nulls: str,
-    labels: Any = None,
+    data: Any, function: Any, *, columns: Columns, nulls: str, labels: Any = None
 ) -> Source:
-    """Opens the data as the rows that this encoding takes."""
-    function = resolve(encoding, num_qubits)
+    """Opens the data as the rows that `function`, which comes from `resolve`, takes."""
     takes_scalars = isinstance(function, Plan) and function.encoding.row_axes == 0
     selection = Selection.checked(columns, nulls, labels, vector_is_column=takes_scalars)
     data = data if is_file_or_table(data) else host_array(_tensors.as_array(data))
@@ -51,7 +44,7 @@ def open_job(
 ) -> tuple[Source, Job]:
     """Opens the data, and checks the rest of `encode`'s keywords against its rows."""
     function = resolve(encoding, num_qubits)
-    source = open_rows(data, encoding, num_qubits, columns=columns, nulls=nulls, labels=labels)
+    source = open_rows(data, function, columns=columns, nulls=nulls, labels=labels)
     try:
         return source, prepare(
             function, source.width, source.dtype, num_qubits=num_qubits, **keywords

@@ -9,6 +9,7 @@ import numpy as np
 from qdp_jax import _encode_source
 from qdp_jax._cli import options, output
 from qdp_jax._fidelity import fidelity_kernel
+from qdp_jax._job import resolve
 from qdp_jax._readers.source import Source, gather
 
 # Rows of the matrix are computed and written about this many bytes at a time.
@@ -42,11 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [arguments.input] + [arguments.against] * bool(arguments.against)
     keywords = {"encoding": arguments.encoding, "num_qubits": arguments.qubits}
     keywords |= {"dtype": arguments.dtype, "memory_limit": arguments.memory_limit}
+    function = resolve(arguments.encoding, arguments.qubits)
     sources = [
-        _encode_source.open_rows(
-            paths, arguments.encoding, arguments.qubits, **options.reading(arguments)
-        )
-        for paths in inputs
+        _encode_source.open_rows(paths, function, **options.reading(arguments)) for paths in inputs
     ]
     tables = [gather(source) for source in sources]
     x, y, dtype = tables[0], tables[-1], np.dtype(arguments.dtype)
