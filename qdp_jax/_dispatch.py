@@ -19,6 +19,8 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
     if implementation == "xla":
         return None
     if implementation == "interpret":
+        if reason := _missing_triton():
+            raise ValueError(f"implementation='interpret' cannot run here: {reason}.")
         return INTERPRETER
     if getattr(device, "platform", None) != "gpu":
         device = jax.sharding.get_abstract_mesh().abstract_device
@@ -38,16 +40,22 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
 def _obstacle(platform: str | None, device: Any) -> str | None:
     if platform is None:
         return "the kernels need an NVIDIA or AMD GPU"
-    try:
-        importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError as error:
-        return f"this JAX has no Pallas-Triton ({error})"
+    if reason := _missing_triton():
+        return reason
     capability = getattr(device, "compute_capability", None) if platform == "cuda" else None
     if capability is not None and float(capability) < _LEAST_COMPUTE_CAPABILITY:
         return (
             f"Triton needs compute capability {_LEAST_COMPUTE_CAPABILITY}, and the "
             f"{device.device_kind} has {capability}"
         )
+    return None
+
+
+def _missing_triton() -> str | None:
+    try:
+        importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError as error:
+        return f"JAX {jax.__version__} has no Pallas-Triton ({error}), as 0.10.2 to 0.12.1 do"
     return None
 
 

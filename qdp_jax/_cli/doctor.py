@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"\n{device}: {device.device_kind}" + (f", {memory / 2**30:.1f} GiB" if memory else "")
         )
         checks = {
-            "encoders": (_check_encoders, "Install a JAX from 0.10.2 to 0.12 and its GPU plugin."),
+            "encoders": (_check_encoders, "Install JAX 0.10.2 to 0.12.1 and its GPU plugin."),
             "upload handler": (_check_handler, "Until then, uploads are several times slower."),
         }
         for name, (check, advice) in checks.items():
