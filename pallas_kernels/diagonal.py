@@ -5,58 +5,65 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
-from . import hadamard
-from .diagonal_pass import run_pass
-from .launch import launch
+from . import tiles
+from .butterfly_pass import butterfly_pass
+from .diagonal_pass import diagonal_pass
 from .phases import Polynomial
+from .summed_pass import summed_pass
 from .tiles import DiagonalTile, Target
+from .turns import flagged
 
 # Longer passes would only save memory traffic that arithmetic already hides, and compile slowly.
 _MAX_STEPS = 4
 
 
 def diagonal_states(
-    steps: str,
-    turns: Polynomial,
-    valid: jax.Array,
-    fill: float,
-    out: jax.ShapeDtypeStruct,
-    tiles: Sequence[DiagonalTile],
-    target: Target,
+    steps: str, turns: Polynomial, fill: float, out: jax.ShapeDtypeStruct, target: Target
 ) -> jax.Array:
     """Applies `steps` to the uniform state: "D" is e^(iθ), and "H" a Hadamard on every qubit.
 
-    The first step is a "D". `valid` has a flag for each row or for each term; a row with a false
-    one becomes `fill`, which is NaN or 0.
+    The first step is a "D". A row with a `flagged` term becomes `fill`, which is NaN or 0.
     """
-    (tile, first), *rest = _schedule(steps, tiles)
-    terms = _terms(turns, tile)
-    if len(terms) > len(valid):
-        valid = jnp.repeat(valid.all(1, keepdims=True), len(terms) // len(valid), 0)
-    # A term's last bit, worth 2e-9 radians, carries the flag. That saves a pass over the terms.
-    operands = {"terms": jnp.where(valid, terms >> 1 << 1, 1)}
-    states = _launch_pass(first, operands, out, tile, target, fill)
+    summed = tiles.summed_tile(turns.qubits, out.dtype) if steps == "DH" else None
+    if summed is not None:
+        terms = _flagged_blocks(_settled(turns, summed.bits), range(summed.bits))
+        states = summed_pass(terms, fill, out, summed, target)
+        for later in tiles.butterfly_tiles(summed.bits, turns.qubits, out.dtype, target):
+            states = butterfly_pass(states, 2.0**-later.bits, later, target)
+        return states
+    (tile, first), *rest = _schedule(steps, turns.qubits, out.dtype, target)
+    turns = _settled(turns, len(tile.bits))
+    operands = {"terms": _flagged_blocks(turns, tile.bits)}
+    states = diagonal_pass(first, operands, out, tile, target, fill)
     return _run_passes(rest, states, {}, turns, target)
 
 
 def evolved(
-    states: jax.Array,
-    gain: jax.Array,
-    steps: str,
-    turns: Polynomial | None,
-    tiles: Sequence[DiagonalTile],
-    target: Target,
+    states: jax.Array, gain: jax.Array, steps: str, turns: Polynomial | None, target: Target
 ) -> jax.Array:
     """Applies `steps` to `gain * states`. The gains, (rows, 1), must bring norms to 1 or under."""
-    return _run_passes(_schedule(steps, tiles), states, {"gain": gain}, turns, target)
+    passes = _schedule(steps, tiles.ceil_log2(states.shape[1]), states.dtype, target)
+    return _run_passes(passes, states, {"gain": gain}, turns, target)
 
 
-def _schedule(steps: str, tiles: Sequence[DiagonalTile]) -> list[tuple[DiagonalTile, str]]:
+def _settled(turns: Polynomial, held: int) -> Polynomial:
+    """Left alone, XLA would compile the whole mapping again into each use of a block's terms."""
+    return turns if turns.qubits <= held else jax.lax.optimization_barrier(turns)
+
+
+def _flagged_blocks(turns: Polynomial, bits: Sequence[int]) -> jax.Array:
+    """The terms of each block, all flagged if any of its row's are."""
+    terms, rows = turns.blocks(bits).terms, len(turns.terms)
+    if len(terms) == rows:
+        return terms
+    valid = (turns.terms & 1 == 0).all(1)[:, None, None]
+    return flagged(terms.reshape(rows, -1, terms.shape[1]), valid).reshape(terms.shape)
+
+
+def _schedule(steps: str, qubits: int, dtype: Any, target: Target) -> list[tuple[Any, str]]:
     """Hadamard layers visit the tiles back and forth, so the pass that ends one starts the next."""
-    order = list(tiles)
+    order = list(tiles.diagonal_tiles(qubits, dtype, "HD" in steps, target))
     visits = []
     for step in steps:
         if step == "D":
@@ -71,13 +78,8 @@ def _schedule(steps: str, tiles: Sequence[DiagonalTile]) -> list[tuple[DiagonalT
     return passes
 
 
-def _terms(turns: Polynomial, tile: DiagonalTile) -> jax.Array:
-    stop = tile.start + tile.row_bits + tile.sheet_bits
-    return turns.blocks([*range(tile.column_bits), *range(tile.start, stop)]).terms
-
-
 def _run_passes(
-    passes: Sequence[tuple[DiagonalTile, str]],
+    passes: Sequence[tuple[Any, str]],
     states: jax.Array,
     operands: dict[str, Any],
     turns: Polynomial | None,
@@ -86,42 +88,11 @@ def _run_passes(
     """`operands` are for the first pass alone."""
     out = jax.ShapeDtypeStruct(states.shape, states.dtype)
     for tile, steps in passes:
+        if not isinstance(tile, DiagonalTile):
+            states = butterfly_pass(states, 2 ** (-tile.bits / 2), tile, target)
+            continue
         if turns is not None and "D" in steps:
-            operands["terms"] = _terms(turns, tile)
-        states, operands = (
-            _launch_pass(steps, {"states": states, **operands}, out, tile, target),
-            {},
-        )
+            operands["terms"] = turns.blocks(tile.bits).terms
+        states = diagonal_pass(steps, {"states": states, **operands}, out, tile, target)
+        operands = {}
     return states
-
-
-def _launch_pass(
-    steps: str,
-    operands: dict[str, Any],
-    out: jax.ShapeDtypeStruct,
-    tile: DiagonalTile,
-    target: Target,
-    fill: float = 0.0,
-) -> jax.Array:
-    rows, size = out.shape
-    real = jnp.finfo(out.dtype).dtype
-    if "H" in steps and tile.row_bits:
-        operands["left"] = hadamard.hadamard_matrix(tile.row_bits, real)
-    if "H" in steps and tile.transforms_columns:
-        operands["right"] = hadamard.hadamard_matrix(tile.column_bits, real)
-
-    def kernel(*refs: Any) -> None:
-        run_pass(dict(zip(operands, refs[:-1], strict=True)), refs[-1], steps, fill, tile, target)
-
-    blocks = rows * (size >> tile.column_bits >> tile.row_bits >> tile.sheet_bits)
-    return launch(
-        kernel,
-        [jnp.asarray(operand) for operand in operands.values()],
-        [out],
-        name="diagonal",
-        programs=pl.cdiv(blocks, tile.height >> tile.row_bits),
-        warps=tile.warps,
-        target=target,
-        # The caller may still need the states that come with a gain.
-        aliases={0: 0} if "states" in operands and "gain" not in operands else None,
-    )[0]

@@ -8,14 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from . import fragments, hadamard
-from .launch import below, both, load, positions, store, zeros_laid_out_for
+from .launch import below, both, launch, load, positions, store
 from .pairs import Pair, deinterleave, interleave
-from .phases import pair_index
+from .sheet_phases import Terms, index_bits, phasor
 from .tiles import DiagonalTile, Target
-from .turns import phasor
 
 
 class _Sheets:
@@ -63,31 +61,50 @@ class _Sheets:
             return fragments.index_bits(tile.height, self.width, tile.warps)
         return [(1, k) for k in range(tile.column_bits)] + [(0, k) for k in range(tile.row_bits)]
 
-    def operand_zeros(self, ref: Any) -> jax.Array:
-        """A sheet of zeros, spread over threads as the first dot will want its operand."""
-        shape = self.tile.height, self.width
-        index = 8 * positions(math.prod(shape) // 8, 0) + positions(8, 1)
-        zeros = zeros_laid_out_for(ref, jnp.int32(0), plt.max_contiguous(index, (1, 2)))
-        if not self.tile.row_bits:
-            return fragments.from_fragments(zeros, *shape, self.tile.warps)
-        return fragments.from_fragments(zeros, *shape[::-1], self.tile.warps).T
+
+def diagonal_pass(
+    steps: str,
+    operands: dict[str, Any],
+    out: jax.ShapeDtypeStruct,
+    tile: DiagonalTile,
+    target: Target,
+    fill: float = 0.0,
+) -> jax.Array:
+    """Applies `steps` to `operands["states"]`, or to the uniform state if there are none.
+
+    Phases need "terms", a line for each block. A "gain" scales the states first.
+    """
+    real = jnp.finfo(out.dtype).dtype
+    if "H" in steps and tile.row_bits:
+        operands["left"] = hadamard.hadamard_matrix(tile.row_bits, real)
+    if "H" in steps and tile.transforms_columns:
+        operands["right"] = hadamard.hadamard_matrix(tile.column_bits, real)
+
+    def kernel(*refs: Any) -> None:
+        _kernel(dict(zip(operands, refs[:-1], strict=True)), refs[-1], steps, fill, tile, target)
+
+    blocks = math.prod(out.shape) >> len(tile.bits)
+    return launch(
+        kernel,
+        [jnp.asarray(operand) for operand in operands.values()],
+        [out],
+        name="diagonal",
+        programs=pl.cdiv(blocks, tile.height >> tile.row_bits),
+        warps=tile.warps,
+        target=target,
+        # The caller may still need the states that come with a gain.
+        aliases={0: 0} if "states" in operands and "gain" not in operands else None,
+    )[0]
 
 
-def run_pass(
+def _kernel(
     refs: dict[str, Any], out_ref: Any, steps: str, fill: float, tile: DiagonalTile, target: Target
 ) -> None:
-    """Applies `steps` to `refs["states"]`, or to the uniform state if there are none."""
     qubits = out_ref.shape[1].bit_length() - 2
     place = _Sheets(out_ref.shape[0], qubits, tile)
     is_fresh = "states" not in refs
-    phasors: list[Pair] = []
     if "D" in steps:
-        count = refs["terms"].shape[1]
-        terms = [load(refs["terms"], place.block, k, place.exists) for k in range(count)]
-        zeros = jnp.zeros((tile.height, place.width), terms[0].dtype)
-        if is_fresh:
-            zeros = place.operand_zeros(refs["terms"])
-        phasors = [_phasor(theta + zeros, target) for theta in _phases(terms, place)]
+        terms, phasors = _phasors(refs["terms"], place, is_fresh, target)
 
     # `planes` lists the sheets' real and imaginary parts, or just their interleaved values when
     # nothing tells the two apart. `norm` bounds the norm of the whole state as they stand.
@@ -95,7 +112,7 @@ def run_pass(
     gain: Any = 1.0
     if is_fresh:
         planes, steps, norm = _planes(phasors), steps[1:], 2 ** (qubits / 2)
-        is_invalid = functools.reduce(jnp.bitwise_or, terms) & 1 == 1
+        is_invalid = terms.is_flagged
         gain = jnp.where(is_invalid, fill, jnp.ones(is_invalid.shape, out_ref.dtype))
     else:
         sheets, norm = place.load(refs["states"]), 1.0
@@ -127,59 +144,19 @@ def run_pass(
     place.store(out_ref, planes[0] if interleaved else [*map(interleave, *planes)])
 
 
-def _phasor(turns: jax.Array, target: Target) -> Pair:
-    if target.platform != "cuda" or turns.dtype != jnp.uint32:
-        return phasor(turns)
-    # Within ±π these instructions err by under 5e-7, and cost a fifth of the portable series.
-    angle = jax.lax.bitcast_convert_type(turns, jnp.int32).astype(jnp.float32) * (math.pi / 2**31)
-    (cos,), (sin,) = (
-        plt.elementwise_inline_asm(
-            f"{name}.approx.ftz.f32 $0, $1;",
-            args=[angle],
-            constraints="=f,f",
-            pack=1,
-            result_shape_dtypes=[jax.ShapeDtypeStruct(angle.shape, angle.dtype)],
-        )
-        for name in ("cos", "sin")
-    )
-    return Pair(cos, sin)
-
-
 def _planes(pairs: Sequence[Pair]) -> list[list[jax.Array]]:
     return [[pair.re for pair in pairs], [pair.imag for pair in pairs]]
 
 
-def _phases(terms: Sequence[jax.Array], place: _Sheets) -> list[jax.Array]:
-    """θ on each sheet, from the terms: c if there is one, then a, then J."""
-    bits = place.index_bits()
-    count = len(bits) + place.tile.sheet_bits
-    start = len(terms) - count * (count + 1) // 2
-    theta = terms[0] if start else jnp.zeros_like(terms[0])
-    seen: dict[int, jax.Array] = {}
-
-    def coupling(first: int, second: int) -> jax.Array:
-        return terms[start + count + int(pair_index(first, second, count))]
-
-    def slope(bit: int) -> jax.Array:
-        couplings = (value * coupling(bit, other) for other, value in seen.items())
-        return sum(couplings, terms[start + bit])
-
-    def varies_in_thread(bit: int) -> tuple[bool, bool]:
-        axis, position = bits[bit]
-        is_contracted = axis == (0 if place.tile.row_bits else 1)
-        return (position not in (1, 2) if is_contracted else position == 3), position > 2
-
-    index = positions(place.tile.height, 0), positions(place.width, 1)
-    # Bits that vary within a thread are constants in its code, and cheapest taken last.
-    for bit in sorted(range(len(bits)), key=varies_in_thread):
-        axis, position = bits[bit]
-        value = ((index[axis] >> position) & 1).astype(theta.dtype)
-        theta += value * slope(bit)
-        seen[bit] = value
-    thetas = [theta]
-    for bit in range(len(bits), count):
-        slopes = [slope(bit)]
-        for other in range(len(bits), bit):
-            slopes += [value + coupling(bit, other) for value in slopes]
-        thetas += [value + step for value, step in zip(thetas, slopes, strict=True)]
-    return thetas
+def _phasors(ref: Any, place: _Sheets, is_fresh: bool, target: Target) -> tuple[Terms, list[Pair]]:
+    """The program's terms, and e^(iθ) on each sheet."""
+    tile, axes, shape = place.tile, place.index_bits(), (place.tile.height, place.width)
+    values = [load(ref, place.block, k, place.exists) for k in range(ref.shape[1])]
+    terms = Terms(values, len(axes) + tile.sheet_bits)
+    zeros = jnp.zeros(shape, ref.dtype)
+    if is_fresh:
+        operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
+        zeros = operand(*shape[::-1]).T if tile.row_bits else operand(*shape)
+    bits = index_bits(axes, shape, 0 if tile.row_bits else 1, ref.dtype)
+    thetas = terms.on_sheets(bits, tile.sheet_bits)
+    return terms, [phasor(theta + zeros, target) for theta in thetas]

@@ -6,8 +6,13 @@ index as it likes. Assigned in this order, sheets go between memory and the matr
 passing through shared memory. Other hardware pays for that passage, and is right all the same.
 """
 
-import jax
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import triton as plt
+
+from .launch import positions, zeros_laid_out_for
 from .tiles import ceil_log2
 
 
@@ -26,6 +31,13 @@ def from_fragments(values: jax.Array, height: int, width: int, warps: int) -> ja
     rest, warps, halves, lines, groups = _split(height, width, warps)
     parts = values.reshape(rest, groups, halves, warps, lines, -1)
     return parts.transpose(0, 3, 2, 4, 1, 5).reshape(height, -1)
+
+
+def operand_zeros(ref: Any, height: int, width: int, warps: int) -> jax.Array:
+    """A sheet of zeros of the ref's type, spread over threads as a dot wants its first operand."""
+    index = 8 * positions(height * width // 8, 0) + positions(8, 1)
+    zeros = zeros_laid_out_for(ref, jnp.int32(0), plt.max_contiguous(index, (1, 2)))
+    return from_fragments(zeros, height, width, warps)
 
 
 def index_bits(height: int, width: int, warps: int) -> list[tuple[int, int]]:

@@ -1,5 +1,8 @@
 """Unnormalised Hadamard transforms of tiles held in a kernel."""
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,18 +27,29 @@ def matrix_dtype(real: np.dtype) -> np.dtype:
     return np.dtype(np.float16) if real == np.float32 else real
 
 
+def halves(values: jax.Array) -> list[jax.Array]:
+    """Values as the matrix units take them: for float32, two float16 that carry 22 bits, low first.
+
+    They must lie within float16's range.
+    """
+    high = values.astype(matrix_dtype(values.dtype))
+    if high.dtype == values.dtype:
+        return [values]
+    return [(values - high.astype(values.dtype)).astype(high.dtype), high]
+
+
+def split_product(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> jax.Array:
+    """The matrix product of two `halves`, less that of their low parts, which is negligible."""
+    wide = jnp.promote_types(left[0].dtype, jnp.float32)
+    pairs = [(low, right[-1]) for low in left[:-1]] + [(left[-1], part) for part in right]
+    dots = (jnp.dot(*pair, precision="highest", preferred_element_type=wide) for pair in pairs)
+    return functools.reduce(jnp.add, dots)
+
+
 def multiply(matrix: jax.Array, sheet: jax.Array, axis: int) -> jax.Array:
-    """Transforms one axis of a sheet. Float32 values must lie within float16's range."""
-
-    def dot(values: jax.Array) -> jax.Array:
-        operands = (matrix, values) if axis == 0 else (values, matrix)
-        return jnp.dot(*operands, precision="highest", preferred_element_type=sheet.dtype)
-
-    if matrix.dtype == sheet.dtype:
-        return dot(sheet)
-    # Two float16 halves carry 22 bits of each value.
-    high = sheet.astype(matrix.dtype)
-    return dot((sheet - high.astype(sheet.dtype)).astype(matrix.dtype)) + dot(high)
+    """Transforms one axis of a sheet."""
+    operands = [matrix], halves(sheet)
+    return split_product(*(operands if axis == 0 else operands[::-1]))
 
 
 def butterflies(sheets: list[jax.Array]) -> list[jax.Array]:

@@ -40,6 +40,12 @@ def launch(
     aliases: Mapping[int, int] | None = None,
 ) -> Sequence[jax.Array]:
     """Calls `kernel` with a ref to each whole operand and result; complex ones are interleaved."""
+    rows = max(result.shape[0] for result in results)
+    if max(rows, programs) >= 1 << 31:
+        raise ValueError(
+            f"The kernels count rows in 32 bits, got {rows:,} on one device. Split the batch."
+        )
+    operands = [*map(_addressable, operands)]
     call = pl.pallas_call(
         kernel,
         out_shape=[jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(_real_type, results)],
@@ -105,6 +111,11 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     if first is None or second is None:
         return second if first is None else first
     return first & second
+
+
+def _addressable(x: jax.Array) -> jax.Array:
+    """Pallas keeps to signed 32-bit offsets up to 4 GiB, and those of single bytes would wrap."""
+    return x.astype(jnp.int16) if x.dtype.itemsize == 1 and 1 << 31 < x.size <= 1 << 32 else x
 
 
 def _broadcast(rows: Any, columns: Any, mask: Any, shape: Any = ()) -> tuple[Any, Any, Any]:

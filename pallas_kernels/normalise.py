@@ -41,7 +41,8 @@ def normalised_states(
     def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> jax.Array:
         return chunks.read(refs[0], rows, chunk, x, is_last_read)
 
-    return chunks.kernel("normalise", read, Norm.of, write, 2, target)([x], out)
+    kernel = chunks.kernel("normalise", read, Norm.of, write, 2, target)
+    return kernel([x], out, lambda: row_norms(x, working_dtype, target))
 
 
 def row_norms(x: jax.Array, working_dtype: Any, target: Target) -> Norm:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ def pair_index(first: np.ndarray | int, second: np.ndarray | int, qubits: int) -
     return low * (2 * qubits - low - 1) // 2 + high - low - 1
 
 
-def take(values: jax.Array, index: np.ndarray) -> jax.Array:
+def take(values: Any, index: np.ndarray) -> Any:
     """`values[..., index]` for a constant index, as a slice where it is one."""
+    if isinstance(values, np.ndarray):
+        return values[..., index]
     if index.size == 0:
         return jnp.zeros((*values.shape[:-1], *index.shape), values.dtype)
     start = int(index.flat[0])
@@ -29,7 +32,7 @@ def take(values: jax.Array, index: np.ndarray) -> jax.Array:
 class Polynomial:
     """One polynomial a row, in turns or radians. A row holds c unless it is 0, then a, then J."""
 
-    terms: jax.Array
+    terms: Any
     qubits: int = dataclasses.field(metadata={"static": True})
 
     @property

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from .launch import below, launch, load, positions, store, zeros_laid_out_for
 from .pairs import Pair, interleave, select
+from .read_ahead import read_ahead
 from .tiles import ProductTile, Target
 
 Qubit = tuple[Pair, Pair]
@@ -49,10 +50,14 @@ def _kernel(
     parts = out_ref.shape[1] // size
     outer_bits = size.bit_length() - 1 - tile.bits
     program = pl.program_id(0)
-    rows = (program >> outer_bits) * tile.rows + positions(tile.rows, 0)
+    first_row = (program >> outer_bits) * tile.rows
+    rows = first_row + positions(tile.rows, 0)
     chunk = program & ((1 << outer_bits) - 1)
     in_batch = below(rows, out_ref.shape[0], tile.rows)
     run_bits = tile.thread_bits + tile.lane_bits
+    policy = None if tile.bursts is None else "evict_first"
+    if tile.bursts is not None:
+        read_ahead(x_ref, out_ref, first_row, chunk == 0, tile.rows, tile.bursts)
 
     def factors(bit: Any) -> Qubit:
         zero, one, valid = qubit(lambda column: load(x_ref, rows, column, in_batch), bit)
@@ -82,7 +87,7 @@ def _kernel(
     im = run.re - run.re if is_real else run.imag
     plain = run.re if parts == 1 else interleave(run.re, im)
     if not tile.store_bits:
-        store(out_ref, rows, columns, plain, in_batch)
+        store(out_ref, rows, columns, plain, in_batch, eviction_policy=policy)
         return
     zeros = zeros_laid_out_for(out_ref, rows, columns)
     plain += zeros
@@ -91,4 +96,11 @@ def _kernel(
     weights = table([factors(run_bits + k) for k in range(tile.store_bits)])
     for number, weight in enumerate(weights):
         values = plain * weight.re + (turned if is_real else turned * weight.imag)
-        store(out_ref, rows, columns + number * (parts << run_bits), values, in_batch)
+        store(
+            out_ref,
+            rows,
+            columns + number * (parts << run_bits),
+            values,
+            in_batch,
+            eviction_policy=policy,
+        )

@@ -2,6 +2,7 @@
 
 A row that fits in one program is read once. A longer one is cut into chunks and read twice: by two
 launches, or by one in which the second read follows the first closely enough to hit the L2 cache.
+A small batch stays in that cache, so there each program may read all of its row.
 """
 
 import dataclasses
@@ -11,10 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 
 from .launch import launch, load, positions, store
-from .scaling import Norm, scale_for
+from .scaling import Norm
 from .tiles import NormaliseTile, Target, ceil_log2
 
 # Polls, of about a microsecond each, before a program stops waiting for its row's partial norms.
@@ -43,16 +45,25 @@ class NormThenWrite:
     tile: NormaliseTile
     target: Target
 
-    def __call__(self, operands: Sequence[jax.Array], out: jax.ShapeDtypeStruct) -> jax.Array:
+    def __call__(
+        self,
+        operands: Sequence[jax.Array],
+        out: jax.ShapeDtypeStruct,
+        find_norms: Callable[[], Norm] | None = None,
+    ) -> jax.Array:
+        """`find_norms` is a faster way to `norms`, for when they take a launch of their own."""
         steps = pl.cdiv(self.rows, self.tile.rows) * self.output_chunks
         if self.output_chunks == 1:
             return self._launch(self._whole_rows, operands, [out], steps)[0]
+        if self.tile.works_alone:
+            return self._launch(self._alone, operands, [out], steps)[0]
         if self.tile.lag is None:
-            norms = jnp.concatenate(self.norms(operands)[: self.fields], 1)
-            return self._launch(self._after_norms, [*operands, norms], [out], steps)[0]
+            norm = self.norms(operands) if find_norms is None else find_norms()
+            operands = [*operands, *norm[: self.fields]]
+            return self._launch(self._after_norms, operands, [out], steps)[0]
         board = self._board
         operands = [*operands, jnp.full(board.shape, self._pending, board.dtype)]
-        programs = 2 * (steps + self.tile.lag)
+        programs = 2 * pl.cdiv(steps + self.tile.lag, self.tile.turn) * self.tile.turn
         return self._launch(self._lagged, operands, [out, board], programs, {len(operands) - 1: 1})[
             0
         ]
@@ -61,7 +72,14 @@ class NormThenWrite:
         """The rows' norms, by a launch of their own. The tile must have one row."""
         programs = self.rows * self.input_chunks
         (board,) = self._launch(self._partial_norms, operands, [self._board], programs)
-        return Norm(*jnp.split(board, self.fields, 1)).merged()
+        # One reduction of all the fields, where `merged` would take XLA several kernels.
+        fields = jax.lax.reduce(jnp.split(board, self.fields, 1), self._nothing, _joined, (1,))
+        return Norm(*(field[:, None] for field in fields))
+
+    @property
+    def _nothing(self) -> list[Any]:
+        """The fields of the norm of a chunk of zeros."""
+        return [*np.array([1 / jnp.finfo(self.dtype).tiny, 0, 0], self.dtype)[: self.fields]]
 
     @property
     def _board(self) -> jax.ShapeDtypeStruct:
@@ -102,23 +120,36 @@ class NormThenWrite:
         values = self.read(refs[:-1], rows, None, True)
         self.write(refs[-1], rows, None, values, self.measure(values))
 
+    def _alone(self, *refs: Any) -> None:
+        """Each program measures all of its row."""
+        row, chunk = self._place(pl.program_id(0), self.output_chunks)
+
+        def include(other: jax.Array, fields: Sequence[jax.Array]) -> list[jax.Array]:
+            norm = self.measure(self.read(refs[:-1], row, other, False))
+            return _joined(fields, norm[: self.fields])
+
+        nothing = [jnp.full((1, 1), value) for value in self._nothing]
+        fields = jax.lax.fori_loop(jnp.int32(0), jnp.int32(self.input_chunks), include, nothing)
+        self.write(refs[-1], row, chunk, self.read(refs[:-1], row, chunk, True), Norm(*fields))
+
     def _partial_norms(self, *refs: Any) -> None:
         # Going backwards leaves the first rows in the cache, where the next launch starts.
         step = self.rows * self.input_chunks - 1 - pl.program_id(0)
         self._post(refs[:-1], refs[-1], *self._place(step, self.input_chunks))
 
     def _after_norms(self, *refs: Any) -> None:
-        *inputs, norms_ref, out_ref = refs
+        inputs, norm_refs, out_ref = refs[: -1 - self.fields], refs[-1 - self.fields : -1], refs[-1]
         row, chunk = self._place(pl.program_id(0), self.output_chunks)
-        norm = Norm(*(load(norms_ref, row, field) for field in range(self.fields)))
+        norm = Norm(*(load(ref, row, 0) for ref in norm_refs))
         self.write(out_ref, row, chunk, self.read(inputs, row, chunk, True), norm)
 
     def _lagged(self, *refs: Any) -> None:
-        """Programs take turns: one measures a chunk, the next writes the one `lag` before it."""
+        """Programs take turns: some measure chunks, the next write those `lag` before them."""
         *inputs, _aliased, out_ref, board_ref = refs
-        program = pl.program_id(0)
-        writes = program & 1
-        step = (program >> 1) - writes * (self.tile.lag or 0)
+        program, bits = pl.program_id(0), ceil_log2(self.tile.turn)
+        writes = (program >> bits) & 1
+        step = (program >> bits + 1 << bits) + (program & self.tile.turn - 1)
+        step -= writes * (self.tile.lag or 0)
         row, chunk = self._place(step, self.output_chunks)
         exists = (step >= 0) & (step < self.rows * self.output_chunks)
 
@@ -160,5 +191,11 @@ class NormThenWrite:
             poll(jnp.int32(0)),
         )
         norms = jax.lax.fori_loop(jnp.int32(0), missing * chunks, compute, norms)
-        empty = scale_for(jnp.zeros_like(norms.scale))
-        return norms._replace(scale=jnp.where(used, norms.scale, empty)).merged()
+        return norms._replace(scale=jnp.where(used, norms.scale, self._nothing[0])).merged()
+
+
+def _joined(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> list[jax.Array]:
+    """The fields of the norm of two parts."""
+    scale = jnp.minimum(first[0], second[0])
+    parts = [Norm(*fields).rescaled(scale)[1 : len(fields)] for fields in (first, second)]
+    return [scale, *map(jnp.add, *parts)]

@@ -37,12 +37,16 @@ class Norm(NamedTuple):
         overlap = None if other is None else _total(scaled * other)
         return Norm(scale, _total(scaled * scaled), overlap)
 
+    def rescaled(self, scale: jax.Array) -> "Norm":
+        """The same norm at a scale that is no larger."""
+        ratio = scale * scale_for(self.scale)
+        overlap = None if self.overlap is None else self.overlap * ratio
+        return Norm(scale, self.squares * ratio * ratio, overlap)
+
     def merged(self) -> "Norm":
         """The norm of a whole, from those of its parts along the last axis."""
-        scale = jnp.min(self.scale, -1, keepdims=True)
-        ratio = scale * scale_for(self.scale)
-        overlap = None if self.overlap is None else _total(self.overlap * ratio)
-        return Norm(scale, _total(self.squares * ratio * ratio), overlap)
+        scale, *sums = self.rescaled(jnp.min(self.scale, -1, keepdims=True))
+        return Norm(scale, *jax.tree.map(_total, sums))
 
     def is_valid(self, tolerance: float | None = None) -> jax.Array:
         """Whether the norm is finite and not zero, or else within `tolerance` of 1."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import jax
@@ -12,6 +13,8 @@ from .pairs import Pair
 
 # Enough to reduce the largest float64 to a 64-bit fraction, with a 53-bit remainder.
 _PI_BITS = 1400
+# From exponents to their entries in the two parts of a `table`.
+LookUp = Callable[[jax.Array], Sequence[jax.Array]]
 
 
 @functools.cache
@@ -26,7 +29,7 @@ def exact_pi() -> Fraction:
 
 
 @functools.cache
-def _turns_per_ulp(dtype: np.dtype, factor: Fraction) -> tuple[np.ndarray, np.ndarray]:
+def table(dtype: np.dtype, factor: Fraction) -> tuple[np.ndarray, np.ndarray]:
     """For each exponent, the turns in `factor` units of the last place: fixed point, remainder."""
     info = jnp.finfo(dtype)
     lowest = 1 - info.maxexp - info.nmant + info.bits
@@ -36,19 +39,47 @@ def _turns_per_ulp(dtype: np.dtype, factor: Fraction) -> tuple[np.ndarray, np.nd
     return whole, np.array([w % (1 << 64) / (1 << 64) for w in windows], dtype)
 
 
-def to_turns(radians: jax.Array, factor: Fraction = Fraction(1)) -> jax.Array:
-    """`factor * radians` in turns, to the last two bits for any finite input. Runs in XLA."""
-    info = jnp.finfo(radians.dtype)
-    whole, remainder = _turns_per_ulp(radians.dtype, factor)
-    bits = jax.lax.bitcast_convert_type(radians, whole.dtype)
-    exponent = ((bits >> info.nmant) & (2 * info.maxexp - 1)).astype(jnp.int32)
-    mantissa = (bits & ((1 << info.nmant) - 1)) | (1 << info.nmant)
-    whole_turns, part = (
-        jnp.asarray(table).at[exponent].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        for table in (whole, remainder)
+def to_turns(factor: Fraction | float, *values: jax.Array) -> jax.Array:
+    """`factor` times one or two values, in turns. Runs in XLA."""
+    tables = [*map(jnp.asarray, table(values[0].dtype, Fraction(factor)))]
+    return of_product(
+        values,
+        lambda exponent: [
+            column.at[exponent].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for column in tables
+        ],
     )
-    turns = mantissa * whole_turns + jnp.rint(mantissa.astype(part.dtype) * part).astype(bits.dtype)
+
+
+def of_product(values: Sequence[jax.Array], look_up: LookUp) -> jax.Array:
+    """The same in a kernel or out. It errs in the last few bits, for any finite product."""
+    if len(values) == 2:
+        # Products of halves are exact, where one rounded product would cost 1e-6 radians.
+        first, second = map(_halves, values)
+        parts = (of_product([u * v], look_up) for u in first for v in second)
+        return functools.reduce(jnp.add, parts)
+    (radians,), info = values, jnp.finfo(values[0].dtype)
+    bits = jax.lax.bitcast_convert_type(radians, f"uint{info.bits}")
+    whole, part = look_up(((bits >> info.nmant) & (2 * info.maxexp - 1)).astype(jnp.int32))
+    mantissa = (bits & ((1 << info.nmant) - 1)) | (1 << info.nmant)
+    turns = mantissa * whole + (mantissa.astype(part.dtype) * part + 0.5).astype(bits.dtype)
     return jnp.where(radians < 0, -turns, turns)
+
+
+def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    info = jnp.finfo(x.dtype)
+    bits = jax.lax.bitcast_convert_type(x, f"int{info.bits}")
+    high = jax.lax.bitcast_convert_type(bits & -(1 << (info.nmant // 2 + 1)), x.dtype)
+    return high, x - high
+
+
+def narrowed(turns: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (turns >> 8 * (turns.dtype.itemsize - dtype.itemsize)).astype(dtype)
+
+
+def flagged(turns: jax.Array, valid: jax.Array) -> jax.Array:
+    """Sets the last bit, worth 2e-9 radians, just where not `valid`. That saves an operand."""
+    return jnp.where(valid, turns >> 1 << 1, 1)
 
 
 def phasor(turns: jax.Array) -> Pair:

@@ -57,6 +57,7 @@ class IqpZ(Product):
 class Basis(Product):
     name = "basis"
     row_axes = 0
+    is_costly = False
 
     num_qubits: int = 1
 

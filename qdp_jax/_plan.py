@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -121,13 +121,31 @@ class _Query:
 
 
 _QUERY = _Query()
+_IMMUTABLE = {bool, int, float, str, type, type(None)}
 _described: list[Callable[..., Any]] = []
 
 
 def described(function: _Function) -> _Function:
     """Marks an encoder of one array, which must hand that array straight to a `Plan`."""
-    _described.append(function)
-    return function
+
+    # Making a plan again would add a sixth to the time that a small batch takes.
+    @functools.lru_cache(256, typed=True)
+    def compiled(*options: Any, **keywords: Any) -> Callable[[jax.Array], jax.Array]:
+        return jax.jit(lambda x: function(x, *options, **keywords))
+
+    @functools.wraps(function)
+    def encoder(*arguments: Any, **keywords: Any) -> Any:
+        x, options = arguments[0] if arguments else None, arguments[1:]
+        if (
+            isinstance(x, jax.Array)
+            and not isinstance(x, jax.core.Tracer)
+            and _IMMUTABLE.issuperset(map(type, (*options, *keywords.values())))
+        ):
+            return compiled(*options, **keywords)(x)
+        return function(*arguments, **keywords)
+
+    _described.append(encoder)
+    return cast(_Function, encoder)
 
 
 def plan_of(function: Callable[..., Any], num_qubits: int | None) -> Plan | None:

@@ -303,7 +303,8 @@ def _compiled(*operands: jax.Array, op: RowOp) -> jax.Array:
 
 
 def _evaluate(*operands: jax.Array, op: RowOp) -> jax.Array:
-    with jax.disable_jit(False):
+    # Each of these would run `_compiled` unjitted, and so come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _compiled(*operands, op=op)
 
 

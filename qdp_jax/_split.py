@@ -173,9 +173,8 @@ class _Hadamard(RowOp):
         def transform(target: tiles.Target, states: jax.Array) -> jax.Array:
             from qdp_jax.pallas_kernels.diagonal import evolved
 
-            passes = tiles.diagonal_tiles(tiles.ceil_log2(states.shape[1]), states.dtype)
             gain = jnp.ones((len(states), 1), states.real.dtype)
-            return evolved(states, gain, "H", None, passes, target)
+            return evolved(states, gain, "H", None, target)
 
         return transform
 

@@ -15,7 +15,7 @@ from qdp_jax._rowwise import Kernel
 from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.hadamard import hadamard_signs
 from qdp_jax.pallas_kernels.phases import Polynomial
-from qdp_jax.pallas_kernels.turns import phasor, to_turns
+from qdp_jax.pallas_kernels.turns import flagged, narrowed, phasor, to_turns
 
 # angle(factor, u) is factor·u, and angle(factor, u, v) is factor·u·v, in some additive unit.
 Angle = Callable[..., jax.Array]
@@ -55,16 +55,15 @@ class Diagonal(Encoding):
 
     def ordered(self, x: jax.Array, angle: Angle) -> Polynomial:
         """θ over the index's bits."""
-        theta = self.polynomial(x, angle)
+        return self.in_order(self.polynomial(x, angle))
+
+    def in_order(self, theta: Polynomial) -> Polynomial:
         return theta if self.order == "little" else theta.on(range(theta.qubits)[::-1])
 
     def turns(self, x: jax.Array, real: np.dtype) -> Polynomial:
         """θ in turns as wide as `real`."""
-        spare = 8 * (x.dtype.itemsize - real.itemsize)
-        return jax.tree.map(
-            lambda terms: (terms >> spare).astype(f"uint{8 * real.itemsize}"),
-            self.ordered(x, _in_turns),
-        )
+        theta = self.ordered(x, to_turns)
+        return Polynomial(narrowed(theta.terms, np.dtype(f"uint{8 * real.itemsize}")), theta.qubits)
 
     def radians(self, x: jax.Array) -> Polynomial:
         return self.ordered(x, _in_radians)
@@ -79,21 +78,15 @@ class Diagonal(Encoding):
         return op.masked(valid, states)
 
     def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
-        return self._kernel_states(self.steps, x.astype(op.working_dtype(x)), op, target)
-
-    def _kernel_turns(self, x: jax.Array, op: States, passes: int) -> Polynomial:
-        turns = self.turns(x, op.real_dtype)
-        # Left alone, XLA would compile the whole mapping again into each of its uses.
-        return turns if passes == 1 else jax.lax.optimization_barrier(turns)
-
-    def _kernel_states(
-        self, steps: str, x: jax.Array, op: States, target: tiles.Target
-    ) -> jax.Array:
         from qdp_jax.pallas_kernels.diagonal import diagonal_states
 
-        passes = tiles.diagonal_tiles(op.qubits, op.dtype)
-        turns = self._kernel_turns(x, op, len(passes))
-        return diagonal_states(steps, turns, self.is_valid(x), op.fill, op.out(x), passes, target)
+        turns = self.kernel_turns(x.astype(op.working_dtype(x)), op, target)
+        return diagonal_states(self.steps, turns, op.fill, op.out(x), target)
+
+    def kernel_turns(self, x: jax.Array, op: States, target: tiles.Target) -> Polynomial:
+        """θ in turns, with `flagged` terms in invalid rows."""
+        turns = self.turns(x, op.real_dtype)
+        return Polynomial(flagged(turns.terms, self.is_valid(x)), op.qubits)
 
     def backward_kernel(self, op: States) -> Kernel | None:
         return functools.partial(self._gradient, op) if op.qubits >= _BLOCK_BITS else None
@@ -102,13 +95,12 @@ class Diagonal(Encoding):
         self, op: States, target: tiles.Target, x: jax.Array, cotangent: jax.Array
     ) -> jax.Array:
         """Runs the cotangent back through the circuit, whose steps are all symmetric matrices."""
-        from qdp_jax.pallas_kernels.diagonal import evolved
+        from qdp_jax.pallas_kernels.diagonal import diagonal_states, evolved
         from qdp_jax.pallas_kernels.moments import phase_moments
         from qdp_jax.pallas_kernels.normalise import row_norms
 
         wide = x.astype(op.working_dtype(x))
-        passes = tiles.diagonal_tiles(op.qubits, op.dtype)
-        turns = self._kernel_turns(wide, op, len(passes))
+        turns = self.kernel_turns(wide, op, target)
         blocks, pull_back = jax.vjp(lambda x: self.radians(x).blocks(range(_BLOCK_BITS)), wide)
         # The kernels take states of at most unit norm.
         norm = row_norms(cotangent, op.real_dtype, target)
@@ -117,8 +109,8 @@ class Diagonal(Encoding):
         pull = jnp.zeros_like(blocks.terms)
         while steps:
             earlier = steps[: steps.rindex("D")]
-            cotangent = evolved(cotangent, gain, steps[len(earlier) :][::-1], turns, passes, target)
-            before = self._kernel_states(earlier, wide, op, target) if earlier else None
+            cotangent = evolved(cotangent, gain, steps[len(earlier) :][::-1], turns, target)
+            before = diagonal_states(earlier, turns, 0, op.out(x), target) if earlier else None
             moments = phase_moments(cotangent, before, blocks.counts(), target)
             pull += moments if earlier else moments * 2 ** (-op.qubits / 2)
             gain, steps = jnp.ones_like(gain), earlier
@@ -128,21 +120,6 @@ class Diagonal(Encoding):
 
 def _in_radians(factor: Fraction | float, *values: jax.Array) -> jax.Array:
     return functools.reduce(jnp.multiply, values) * float(factor)
-
-
-def _in_turns(factor: Fraction | float, *values: jax.Array) -> jax.Array:
-    if len(values) == 1:
-        return to_turns(values[0], Fraction(factor))
-    # Products of halves are exact, where one rounded product would cost 1e-6 radians.
-    first, second = map(_halves, values)
-    return functools.reduce(jnp.add, (_in_turns(factor, u * v) for u in first for v in second))
-
-
-def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    info = jnp.finfo(x.dtype)
-    bits = jax.lax.bitcast_convert_type(x, f"int{info.bits}")
-    high = jax.lax.bitcast_convert_type(bits & -(1 << (info.nmant // 2 + 1)), x.dtype)
-    return high, x - high
 
 
 def _turns_everywhere(theta: Polynomial) -> jax.Array:

@@ -79,13 +79,14 @@ class Normalise(Encoding):
 
         real = op.working_dtype(x)
         x = self.padded(x, op.qubits, real)
+        rows, width = x.shape
         return normalised_states(
             x,
             op.out(x),
             working_dtype=real,
             tolerance=self.tolerance,
             fill=op.fill,
-            tile=tiles.normalise_tile(x.shape[1], 1 << op.qubits, _value_bytes(x, real), target),
+            tile=tiles.normalise_tile(rows, width, 1 << op.qubits, _value_bytes(x, real), target),
             target=target,
         )
 
@@ -93,8 +94,8 @@ class Normalise(Encoding):
         def gradient(target: tiles.Target, x: jax.Array, cotangent: jax.Array) -> jax.Array:
             from qdp_jax.pallas_kernels.normalise import normalise_gradient
 
-            real, width = op.working_dtype(x), x.shape[1]
-            tile = tiles.normalise_gradient_tile(width, _value_bytes(x, real), target)
+            (rows, width), real = x.shape, op.working_dtype(x)
+            tile = tiles.normalise_gradient_tile(rows, width, _value_bytes(x, real), target)
             return normalise_gradient(x, cotangent, real, tile, target)
 
         return None if self.pad or self.tolerance is not None else gradient

@@ -87,33 +87,28 @@ class Product(Encoding):
         real = op.working_dtype(x)
         if self.is_costly and real == np.float64 and op.qubits >= _MAP_FIRST_QUBITS:
             return Factors().pallas(target, Factors.rows(*self.factors(x, op.qubits, real), op), op)
-        tile = tiles.product_tile(op.qubits, op.dtype)
+        tile = tiles.product_tile(op.qubits, op.dtype, self.is_costly, target)
         return product_states(
             x, self._mapping(x, op.qubits, real), op.out(x), op.fill, tile, target
         )
 
     def backward_kernel(self, op: States) -> Kernel | None:
-        tile = tiles.product_gradient_tile(op.qubits)
-        return None if tile is None else functools.partial(self._gradient, op, tile)
+        pays = op.qubits >= tiles.MIN_PRODUCT_GRADIENT_QUBITS
+        return functools.partial(self._gradient, op) if pays else None
 
     def _gradient(
-        self, op: States, tile: Any, target: tiles.Target, x: jax.Array, cotangent: jax.Array
+        self, op: States, target: tiles.Target, x: jax.Array, cotangent: jax.Array
     ) -> jax.Array:
         from qdp_jax.pallas_kernels.product_gradient import product_gradient
 
-        def inputs(x: jax.Array) -> tuple[jax.Array, ...]:
+        def parts(x: jax.Array) -> jax.Array:
             factors, _ = self.factors(x, op.qubits, op.working_dtype(x))
-            factors = _checks.at_precision(factors, op.real_dtype)
-            weights = jnp.ones_like(factors[:, 0, :1])
-            for qubit in jnp.unstack(factors[:, tile.bits :], axis=1):
-                weights = (qubit[:, :, None] * weights[:, None]).reshape(len(x), -1)
-            return tuple(
-                jnp.stack([z.real, z.imag], -1) if _checks.is_complex(z.dtype) else z[..., None]
-                for z in (factors[:, : tile.bits], weights)
-            )
+            z = _checks.at_precision(factors, op.real_dtype)
+            return jnp.stack([z.real, z.imag], -1) if _checks.is_complex(z.dtype) else z[..., None]
 
-        (factors, weights), pull_back = jax.vjp(inputs, x)
-        return pull_back(product_gradient(factors, weights, cotangent, tile, target))[0]
+        factors, pull_back = jax.vjp(parts, x)
+        tile = tiles.product_gradient_tile(is_real=factors.shape[-1] == 1)
+        return pull_back(product_gradient(factors, cotangent, tile, target))[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,12 +14,12 @@ import numpy as np
 
 from qdp_jax import _checks
 from qdp_jax._builtin import is_finite
-from qdp_jax._families.diagonal import Angle, Diagonal
+from qdp_jax._families.bilinear import Bilinear, Group
 from qdp_jax._families.normalise import Normalise
 from qdp_jax._families.product import Product, Qubit, Row
 from qdp_jax._narrowing import Narrowing
 from qdp_jax.pallas_kernels.pairs import Pair
-from qdp_jax.pallas_kernels.phases import Polynomial, pair_index, take
+from qdp_jax.pallas_kernels.phases import pair_index, take
 from qdp_jax.pallas_kernels.turns import exact_pi
 
 Pairs = tuple[tuple[int, int], ...]
@@ -126,15 +126,10 @@ class ZFeatureMap(Product):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entangling(Diagonal):
+class _Entangling(Bilinear):
     """Phases on the parity of pairs of qubits, by products of their features."""
 
     entanglement: str | Pairs = "full"
-
-    @property
-    def narrowing(self) -> Narrowing:
-        # The phases are not periodic in one feature, and a rounded product is not accurate enough.
-        return Narrowing.CAST
 
     def qubits(self, width: int) -> int:
         if not isinstance(self.entanglement, str):
@@ -142,9 +137,6 @@ class _Entangling(Diagonal):
                 if max(pair) >= width:
                     raise ValueError(f"Pairs must name qubits below {width}, got {list(pair)}.")
         return width
-
-    def is_valid(self, x: jax.Array) -> jax.Array:
-        return jnp.isfinite(x * x).all(1, keepdims=True)
 
     def pairs(self, qubits: int) -> Pairs:
         if not isinstance(self.entanglement, str):
@@ -154,37 +146,43 @@ class _Entangling(Diagonal):
         ring = ((0, qubits - 1),) if self.entanglement == "circular" and qubits > 2 else ()
         return *((i, i + 1) for i in range(qubits - 1)), *ring
 
-    def parity_terms(self, weights: jax.Array, qubits: int) -> tuple[jax.Array, jax.Array]:
-        """a and J of Σ w_ij (b_i xor b_j), from a weight for every possible pair."""
-        weights = weights * self.counts(qubits, weights.dtype)
-        own, step = np.arange(qubits)[:, None], np.arange(1, qubits)
-        partners = take(weights, pair_index(own, (own + step) % qubits, qubits))
-        return partners.sum(-1, dtype=weights.dtype), -(weights + weights)
-
-    def counts(self, qubits: int, dtype: Any) -> np.ndarray:
-        """How often each possible pair is listed, (1, n(n-1)/2)."""
-        listed = collections.Counter(self.pairs(qubits))
-        return np.array([[listed[ij] for ij in itertools.combinations(range(qubits), 2)]], dtype)
+    def listed(self, weights: Any, qubits: int) -> Any:
+        """Each possible pair's weight, times how often the pair is listed."""
+        counts = collections.Counter(self.pairs(qubits))
+        pairs = itertools.combinations(range(qubits), 2)
+        return weights * np.array([[counts[pair] for pair in pairs]], weights.dtype)
 
 
-def _by_pair(values: jax.Array) -> list[jax.Array]:
-    """The first and the second member of every possible pair."""
-    return [take(values, index) for index in np.triu_indices(values.shape[1], 1)]
+def _columns(qubits: int, degree: int) -> np.ndarray:
+    """Every choice of `degree` features, a line each."""
+    choices = list(itertools.combinations(range(qubits), degree))
+    return np.array(choices, int).reshape(len(choices), degree)
+
+
+def _total(values: Any) -> Any:
+    return values.sum(-1, dtype=values.dtype)
+
+
+def _with_parities(single: Any, weights: Any) -> list[Any]:
+    """a and J of Σ single_i b_i + Σ w_ij (b_i xor b_j)."""
+    qubits = single.shape[1]
+    own, step = np.arange(qubits)[:, None], np.arange(1, qubits)
+    partners = take(weights, pair_index(own, (own + step) % qubits, qubits))
+    return [single + _total(partners), -(weights + weights)]
 
 
 @dataclasses.dataclass(frozen=True)
 class IqpEmbedding(_Entangling):
     name = "iqp_embedding"
 
-    def polynomial(self, x: jax.Array, angle: Angle) -> Polynomial:
+    def groups(self, qubits: int) -> list[Group]:
         # The global phase takes halves, which a sum of turns cannot be divided into afterwards.
-        half_single, half_weights = angle(0.5, x), angle(0.5, *_by_pair(x))
-        listed = half_weights * self.counts(x.shape[1], half_weights.dtype)
-        total = jnp.concatenate([half_single, listed], 1).sum(1, keepdims=True, dtype=listed.dtype)
-        single, pair = self.parity_terms(half_weights + half_weights, x.shape[1])
-        return Polynomial(
-            jnp.hstack([-total, half_single + half_single + single, pair]), x.shape[1]
-        )
+        return [(Fraction(1, 2), _columns(qubits, degree)) for degree in (1, 2)]
+
+    def terms(self, qubits: int, *angles: Any) -> list[Any]:
+        single, weights = angles[0], self.listed(angles[1], qubits)
+        total = _total(single) + _total(weights)
+        return [-total[:, None], *_with_parities(single + single, weights + weights)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,14 +191,16 @@ class ZzFeatureMap(_Entangling):
 
     alpha: float = 2.0
 
-    def polynomial(self, x: jax.Array, angle: Angle) -> Polynomial:
+    def groups(self, qubits: int) -> list[Group]:
         # α(π − x_i)(π − x_j) is multiplied out, since π − x would be rounded.
         alpha, pi = Fraction(self.alpha), exact_pi()
-        first, second = _by_pair(angle(alpha * pi, x))
-        constant = angle(alpha * pi * pi, jnp.ones((1, 1), x.dtype))
-        weights = constant - first - second + angle(alpha, *_by_pair(x))
-        single, pair = self.parity_terms(weights, x.shape[1])
-        return Polynomial(jnp.hstack([angle(alpha, x) + single, pair]), x.shape[1])
+        factors = [(alpha * pi * pi, 0), (alpha * pi, 1), (alpha, 1), (alpha, 2)]
+        return [(factor, _columns(qubits, degree)) for factor, degree in factors]
+
+    def terms(self, qubits: int, *angles: Any) -> list[Any]:
+        constant, times_pi, single, products = angles
+        first, second = (take(times_pi, index) for index in _columns(qubits, 2).T)
+        return _with_parities(single, self.listed(constant - first - second + products, qubits))
 
 
 def checked_pairs(name: str, pairs: Iterable[Iterable[int]]) -> Pairs:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qdp_jax
+from qdp_jax.compat import qiskit
 from tests import oracle
 from tests.core.common import each_implementation, encoder
 
@@ -189,3 +190,14 @@ def test_a_python_offset_keeps_its_digits(x64):
     assert oracle.error(qdp_jax.diagonal_state(single, pair, offset=1000.1), expected) < SINGLE
     states = qdp_jax.diagonal_state([1, 2], [3], offset=1000.1, dtype="complex128")
     assert oracle.error(states, expected) < DOUBLE
+
+
+def test_an_option_that_changes_between_calls_is_read_again():
+    class Pairs:
+        def __iter__(self):
+            return iter(pairs)
+
+    x, entanglement = jnp.array([0.1, 0.2, 0.3]), Pairs()
+    for pairs in ([(0, 1), (1, 2), (0, 2)], []):
+        expected = oracle.zz_feature_map(x) if pairs else qiskit.z_feature_map(x)
+        assert oracle.error(qiskit.zz_feature_map(x, entanglement=entanglement), expected) < SINGLE

@@ -47,6 +47,13 @@ def test_the_last_row_of_an_output_past_2_to_the_31(name, qubits, large):
         assert oracle.error(states[part], oracle.state(name, x[part], qubits)) < 5e-6
 
 
+def test_the_last_rows_of_more_than_2_to_the_31_bytes(large):
+    first = np.random.default_rng(0).integers(1, 256, (1001, 1000), np.uint8)
+    x = jax.jit(lambda rows: jnp.tile(rows, (2200, 1)))(first)
+    states = qdp_jax.amplitude(x, dtype="float32")
+    assert oracle.error(states[-1001:], oracle.amplitude(first)) < 5e-6
+
+
 @jax.jit
 def distance_from_product(state, high, low):
     expected = high[:, None] * low[None, :]

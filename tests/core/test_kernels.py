@@ -9,6 +9,7 @@ import pytest
 import qdp_jax
 from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels import tiles
+from qdp_jax.pallas_kernels.butterfly_pass import butterfly_pass
 from qdp_jax.pallas_kernels.normalise import normalised_states
 from tests import oracle
 from tests.core.common import each_kernel_mode
@@ -22,9 +23,14 @@ def target_of(implementation):
 
 
 @each_kernel_mode
-@pytest.mark.parametrize("lag", [None, 0], ids=["two launches", "programs that give up waiting"])
-def test_long_rows(lag, implementation):
+@pytest.mark.parametrize(
+    "way",
+    [{}, {"works_alone": True}, {"lag": 9}, {"lag": 12, "turn": 4}, {"lag": 0}],
+    ids=["two launches", "alone", "lagged", "in turns", "programs that give up waiting"],
+)
+def test_long_rows(way, implementation):
     x = oracle.sample("angle", 700, (3,))
+    x[0, :128], x[0, 300:] = 0, x[0, 300:] * 1e30
     x[1, -1] = np.nan
     kernel = functools.partial(
         normalised_states,
@@ -32,7 +38,7 @@ def test_long_rows(lag, implementation):
         working_dtype=np.float32,
         tolerance=None,
         fill=np.nan,
-        tile=tiles.NormaliseTile(1, 128, 2, lag),
+        tile=tiles.NormaliseTile(1, 128, 2, **way),
         target=target_of(implementation),
     )
     states = np.asarray(jax.jit(kernel)(x))
@@ -41,9 +47,44 @@ def test_long_rows(lag, implementation):
 
 
 def test_unmeasured_cards_get_the_safe_tiles():
+    shape = 1024, 1 << 16, 1 << 16, 4
     for kind in ("NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090", "gfx942", ""):
-        assert tiles.normalise_tile(1 << 16, 1 << 16, 4, tiles.Target("cuda", kind)).lag is None
-    assert tiles.normalise_tile(1 << 16, 1 << 16, 4, tiles.Target("cuda", "NVIDIA H200")).lag
+        assert tiles.normalise_tile(*shape, tiles.Target("cuda", kind)).lag is None
+    assert tiles.normalise_tile(*shape, tiles.Target("cuda", "NVIDIA H200")).lag
+
+
+@each_kernel_mode
+def test_reading_ahead_changes_no_state(implementation, monkeypatch):
+    monkeypatch.setattr(tiles, "Bursts", functools.partial(tiles.Bursts, 4096, 1024, 64))
+    x = oracle.sample("angle", 3, (1001,))
+    assert oracle.error(qdp_jax.phase(x, implementation=implementation), oracle.phase(x)) < 5e-6
+
+
+@each_kernel_mode
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_butterfly_passes_of_every_size(dtype, implementation, x64):
+    target, rng = target_of(implementation), np.random.default_rng(0)
+    for bits in (1, 6, 7, 8, 9, 10) if dtype == np.complex64 else (1, 5, 7, 8):
+        for tile in tiles.butterfly_tiles(8, 8 + bits, dtype, target):
+            states = rng.normal(size=(2, 1 << tile.bits, 2 << tile.start)).view(complex)
+            expected = oracle.hadamard(states.swapaxes(1, 2)).swapaxes(1, 2).reshape(1, -1)
+            run = functools.partial(
+                butterfly_pass, gain=2 ** (-tile.bits / 2), tile=tile, target=target
+            )
+            result = jax.jit(run)(states.reshape(1, -1).astype(dtype))
+            assert oracle.error(result, expected) < 4 * np.finfo(dtype).eps * np.linalg.norm(states)
+
+
+@each_kernel_mode
+@pytest.mark.parametrize(("qubits", "invalid"), [(11, "nan"), (14, "zero"), (15, "nan")])
+def test_summed_passes(qubits, invalid, implementation):
+    x = oracle.sample("iqp", qubits, (3,), size=1000)
+    x[1, -1] = np.inf
+    # With no phases all the weight falls on one amplitude, the most that float16 has to hold.
+    x[2] = 0
+    states = np.asarray(qdp_jax.iqp(x, order="big", invalid=invalid, implementation=implementation))
+    np.testing.assert_array_equal(states[1].view(np.float32), np.nan if invalid == "nan" else 0)
+    assert oracle.error(states[::2], oracle.iqp(x[::2], order="big")) < 5e-6
 
 
 @each_kernel_mode
@@ -51,8 +92,9 @@ def test_unmeasured_cards_get_the_safe_tiles():
     ("function", "reference", "width"),
     [
         (qdp_jax.amplitude, oracle.amplitude, 20_000),
+        (qdp_jax.amplitude, oracle.amplitude, 40_000),
         (qdp_jax.angle, oracle.angle, 14),
-        (qdp_jax.iqp_z, oracle.iqp_z, 11),
+        (qdp_jax.iqp_z, oracle.iqp_z, 12),
         (
             functools.partial(qdp_jax.angle, order="big"),
             functools.partial(oracle.angle, order="big"),

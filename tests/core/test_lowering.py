@@ -26,6 +26,7 @@ CASES = [
     ("phase", 3, "float64"),
     ("iqp_z", 8, "float32"),
     ("iqp", 2, "float32"),
+    ("iqp", 10, "float32"),
     ("iqp", 22, "float32"),
     ("iqp", 12, "float64"),
 ]
@@ -34,7 +35,8 @@ each_platform = pytest.mark.parametrize("platform", ["cuda", "rocm"])
 
 
 def lowered_case(platform, name, qubits, dtype):
-    shape = (5, *oracle.sample(name, qubits, (0,)).shape[1:])
+    # Enough rows for the kernels of large batches.
+    shape = (5 + (1 << 23 >> qubits), *oracle.sample(name, qubits, (0,)).shape[1:])
     return lower_for(platform, encoder(name, qubits), jax.ShapeDtypeStruct(shape, dtype))
 
 
@@ -78,7 +80,18 @@ def test_presets_and_general_states_use_the_kernels(platform):
         lambda x: qdp_jax.diagonal_state(x[:, :3], x[:, 1:]),
     ]:
         lowered = lower_for(platform, function, x)
-        assert [last_operation(lowered)] == kernel_calls(lowered)
+        assert last_operation(lowered) == kernel_calls(lowered)[-1]
+
+
+def test_bytes_past_2_to_the_31_are_widened_for_their_offsets():
+    x = jax.ShapeDtypeStruct((3_000_000, 784), np.uint8)
+    (call,) = kernel_calls(lower_for("cuda", qdp_jax.amplitude, x))
+    assert str(call.operands[0].type) == "tensor<3000000x784xi16>"
+
+
+def test_more_rows_than_the_kernels_count():
+    with pytest.raises(ValueError, match=r"2,147,483,648 on one device\. Split"):
+        lower_for("cuda", qdp_jax.angle, jax.ShapeDtypeStruct((1 << 31, 1), np.float32))
 
 
 def test_vmap_is_one_launch():
@@ -111,10 +124,10 @@ def test_a_gpu_without_triton_warns_once(monkeypatch):
         modules = [lower_for("cuda", qdp_jax.phase, np.ones((77, n), np.float32)) for n in (2, 3)]
     assert len(warned) == 1
     assert not any(map(kernel_calls, modules))
-    with pytest.raises(ValueError, match="no Pallas-Triton"):
-        lower_for(
-            "cuda", encoder("phase", 2, implementation="pallas"), np.ones((77, 2), np.float32)
-        )
+    for implementation in ("pallas", "interpret"):
+        function = encoder("phase", 2, implementation=implementation)
+        with pytest.raises(ValueError, match=r"no Pallas-Triton.*0\.12\.1"):
+            lower_for("cuda", function, np.ones((77, 2), np.float32))
 
 
 def test_a_card_too_old_for_triton():
@@ -161,6 +174,26 @@ def test_backward_kernels_compile_to_machine_code(platform, name, qubits, tmp_pa
 
     arguments = oracle.sample(name, qubits, (3,)), np.ones((3, 1 << qubits), np.complex64)
     check_machine_code(lower_for(platform, backward, *arguments), platform, tmp_path)
+
+
+@each_platform
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (qdp_jax.amplitude, (3, 1 << 16)),
+        (qiskit.zz_feature_map, (3, 4)),
+        (qiskit.zz_feature_map, (1, 18)),
+    ],
+)
+def test_other_kernels_compile_to_machine_code(platform, function, shape, tmp_path):
+    pytest.importorskip("triton")
+    lowered = lower_for(platform, function, np.ones(shape, np.float32))
+    check_machine_code(lowered, platform, tmp_path)
+
+
+def test_the_largest_passes_keep_to_64_kib_on_unmeasured_cards(tmp_path):
+    pytest.importorskip("triton")
+    check_machine_code(lowered_case("rocm", "iqp", 24, "float32"), "rocm", tmp_path)
 
 
 @each_platform
