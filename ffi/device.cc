@@ -86,6 +86,27 @@ void Device::ReadBack(void* to, const void* from, int64_t bytes, Stream stream) 
   }
 }
 
+Note Device::NewNote() {
+  const ScopedContext current(driver_, context_);
+  void* memory = nullptr;
+  driver_.Check(driver_.allocate_pinned(&memory, sizeof(int32_t), kPortableMemory),
+                "allocate pinned memory");
+  return {static_cast<int32_t*>(memory), NewEvent()};
+}
+
+void Device::WriteNote(const Note& note, const void* from, Stream stream) {
+  const ScopedContext current(driver_, context_);
+  *note.value = Note::kBlank;
+  driver_.Check(driver_.copy_to_host(note.value, from, sizeof(int32_t), stream),
+                "copy to the host");
+  MarkCopy(note.written, stream);
+}
+
+bool Device::IsWritten(const Note& note) const {
+  const ScopedContext current(driver_, context_);
+  return HasHappened(driver_, note.written);
+}
+
 void Device::Order(Stream earlier, Stream later) {
   const ScopedContext current(driver_, context_);
   // A wait refers to the latest record at the time of the call, so one event serves all.
@@ -123,6 +144,7 @@ std::optional<Landing> Device::AcquireLanding() {
       return Landing{static_cast<std::byte*>(memory), NewEvent()};
     }
     if (landings_ == 0) driver_.Check(status, "allocate device memory outside JAX's pool");
+    driver_.forget_error();
   }
   if (free_landings_.empty()) return std::nullopt;
   const Landing landing = free_landings_.front();

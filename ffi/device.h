@@ -21,6 +21,17 @@ struct Landing {
   Event emptied;
 };
 
+// A pinned word that the device fills in stream order.
+struct Note {
+  // Shares no byte with -1, so a word that is only partly filled cannot pass for that.
+  static constexpr int32_t kBlank = INT32_MIN;
+
+  int32_t Peek() const { return __atomic_load_n(value, __ATOMIC_ACQUIRE); }
+
+  int32_t* value;
+  Event written;
+};
+
 inline constexpr int64_t kLandingBytes = 64 << 20;
 inline constexpr int kMaxLandings = 4;
 
@@ -45,6 +56,10 @@ class Device {
   void ReadBack(void* to, const void* from, int64_t bytes) {
     ReadBack(to, from, bytes, idle_stream_);
   }
+
+  Note NewNote();
+  void WriteNote(const Note& note, const void* from, Stream stream);
+  bool IsWritten(const Note& note) const;
 
   // Makes the side streams wait for what is queued on `stream`, and the other way round.
   void Fork(Stream stream);

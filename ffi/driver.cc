@@ -82,6 +82,8 @@ Driver LoadHip() {
   int (*get_device)(int*);
   int (*set_device)(int);
   const char* (*describe)(int);
+  int (*take_error)();
+  library.Resolve(take_error, "hipGetLastError");
   library.Resolve(get_device, "hipGetDevice");
   library.Resolve(set_device, "hipSetDevice");
   library.Resolve(describe, "hipGetErrorString");
@@ -94,6 +96,7 @@ Driver LoadHip() {
   };
   driver.set_context = [=](Context context) { return set_device(static_cast<int>(context)); };
   driver.describe = describe;
+  driver.forget_error = take_error;
   return driver;
 }
 
@@ -140,6 +143,7 @@ const Driver& Driver::Get(Platform platform) {
 
 void Driver::Check(int status, const char* action) const {
   if (status == 0) return;
+  forget_error();
   const char* text = describe(status);
   throw std::runtime_error(std::string("could not ") + action + ": " + (text ? text : "unknown") +
                            " (error " + std::to_string(status) + ")");

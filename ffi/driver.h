@@ -44,6 +44,8 @@ struct Driver {
   std::function<int(Context* context)> get_context;
   std::function<int(Context context)> set_context;
   std::function<const char*(int status)> describe;
+  // HIP keeps a thread's last error, which PyTorch would report as its own.
+  std::function<void()> forget_error = [] {};
 };
 
 // Makes a context current, and restores the last one: XLA and PyTorch rely on theirs.

@@ -1,4 +1,4 @@
-// The XLA FFI handlers. They wait on the host, so none is marked safe for command buffers.
+// The XLA FFI handlers. They deal with the host, so none is marked safe for command buffers.
 #include <cstdint>
 #include <exception>
 #include <stdexcept>
@@ -25,26 +25,44 @@ struct Place {
   Device& device() const { return Device::Of(platform, stream, ordinal); }
 };
 
-void Open(Place place, Int32Buffer mailbox, Result, ffi::Dictionary) {
-  OpenMailbox(mailbox.untyped_data(), place.device());
+// What a handler is called with.
+struct Operands {
+  Int32Buffer first;
+  ffi::RemainingArgs rest;
+  Result out;
+  ffi::Dictionary attributes;
+};
+
+template <typename T>
+T Required(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw std::invalid_argument(value.error().message());
+  return *value;
 }
 
-void Receive(Place place, Int32Buffer mailbox, Result out, ffi::Dictionary) {
-  Posted(mailbox.untyped_data())->Deliver(out->untyped_data(), out->size_bytes(), place.stream);
+void Open(Place place, Operands call) { OpenMailbox(call.first.untyped_data(), place.device()); }
+
+void Receive(Place place, Operands call) {
+  Posted(call.first.untyped_data())
+      ->Deliver(call.out->untyped_data(), call.out->size_bytes(), place.stream);
 }
 
-void TakeRows(Place place, Int32Buffer requests, Result out, ffi::Dictionary attributes) {
-  auto type = attributes.get<int32_t>("type");
-  if (type.has_error()) throw std::invalid_argument(type.error().message());
-  Take(place.device(), requests.untyped_data(), requests.element_count() / 2,
-       static_cast<Type>(*type), out->untyped_data(), out->size_bytes(), place.stream);
+void TakeRows(Place place, Operands call) {
+  const auto type = static_cast<Type>(Required(call.attributes.get<int32_t>("type")));
+  Take(place.device(), call.first.untyped_data(), call.first.element_count() / 2, type,
+       call.out->untyped_data(), call.out->size_bytes(), place.stream);
+}
+
+// Its result is its last operand, aliased.
+void SendReply(Place place, Operands call) {
+  const Int32Buffer value = Required(call.rest.get<Int32Buffer>(0));
+  Reply(call.first.untyped_data(), value.untyped_data(), place.stream);
 }
 
 template <Platform platform, auto handler>
-ffi::Error Guarded(Stream stream, int32_t ordinal, Int32Buffer in, Result out,
-                   ffi::Dictionary attributes) {
+ffi::Error Guarded(Stream stream, int32_t ordinal, Int32Buffer first, ffi::RemainingArgs rest,
+                   Result out, ffi::Dictionary attributes) {
   try {
-    handler({platform, stream, ordinal}, in, out, attributes);
+    handler({platform, stream, ordinal}, {first, rest, out, attributes});
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("qdp_jax: ") + error.what());
@@ -57,6 +75,7 @@ template <typename Binding, typename Function>
 const ffi::Ffi* Bind(Binding&& context, Function function) {
   return std::move(context)
       .template Arg<Int32Buffer>()
+      .RemainingArgs()
       .template Ret<ffi::AnyBuffer>()
       .Attrs()
       .To(function)
@@ -79,7 +98,7 @@ XLA_FFI_Error* Call(XLA_FFI_CallFrame* frame) {
 
 template <Platform platform>
 constexpr XLA_FFI_Handler* kHandlers[] = {Call<platform, Open>, Call<platform, Receive>,
-                                          Call<platform, TakeRows>};
+                                          Call<platform, TakeRows>, Call<platform, SendReply>};
 
 }  // namespace
 

@@ -68,6 +68,15 @@ QDP_EXPORT int qdp_await_delivery(Mailbox mailbox, int milliseconds) {
   return over ? status : kPending;
 }
 
+QDP_EXPORT int qdp_await_reply(Mailbox mailbox, int milliseconds, int32_t* value) {
+  bool over = true;
+  const int status = Guarded([&] {
+    const auto reply = AwaitReply(mailbox, std::chrono::milliseconds(milliseconds));
+    if ((over = reply.has_value())) *value = *reply;
+  });
+  return over ? status : kPending;
+}
+
 QDP_EXPORT int qdp_withdraw(Mailbox mailbox) {
   return Guarded([&] { Withdraw(mailbox); });
 }

@@ -13,9 +13,9 @@ from qdp_jax._encoders import (
 )
 from qdp_jax._fidelity import fidelity_kernel
 from qdp_jax._job import estimate_memory
+from qdp_jax._lending import to_torch
 from qdp_jax._loader import Loader
 from qdp_jax._readers import read
-from qdp_jax._tensors import to_torch
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import upload_stats

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _encode_source, _host, _placement, _resident, _tensors
+from qdp_jax import _encode_source, _host, _placement, _resident, _shortcut, _tensors
 from qdp_jax._job import EncodingLike, InvalidRowError, resolve
 from qdp_jax._plan import Plan, host_array
 from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
@@ -45,6 +45,11 @@ def encode(
         FileNotFoundError: If there is no such file.
         MemoryError: If the states cannot fit, before anything is allocated.
     """
+    call = None
+    if columns is None and _shortcut.takes(data):
+        call = _shortcut.Call(data, encoding, num_qubits, dtype, nulls, invalid, device)
+        if (states := call.repeat()) is not None:
+            return states
     if isinstance(_first_value(data), jax.core.Tracer):
         raise TypeError(_resident.TRACED)
     data = vector_as_array(data, Selection.checked(None, nulls))
@@ -91,6 +96,8 @@ def encode(
             index = tuple(map(int, np.unravel_index(error.row, batch)))
             raise InvalidRowError(index, error.reason) from None
         raise
+    if call is not None and flat is data:
+        call.remember(job, flat, device)
     if len(batch) == 1:
         return states
     with job.scope():

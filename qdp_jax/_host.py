@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from qdp_jax import _placement
+from qdp_jax import _placement, _replies
 from qdp_jax._job import InvalidRowError, Job
 from qdp_jax._narrowing import Narrowing, scaled
 from qdp_jax._plan import Plan
@@ -53,6 +53,9 @@ def _encode_by_shard(rows: RowStream, job: Job, device: Any) -> jax.Array:
     part_rows, extra_rows = _part_rows(job, len(shards[0].rows))
     ways = rows.count // max(1, len(shards[0].rows))
     job.require_memory(rows.count, device, input_rows=ways * extra_rows)
+    is_one_call = not isinstance(device, Sharding) and 0 < rows.count <= part_rows
+    if is_one_call and job.raises and _replies.can_serve(job, shards[0].device):
+        return _encode_at_once(rows.cut(shards[0].rows), job, shards[0].device, device)
     # Where other processes hold rows too, all must raise together, or the rest would hang.
     alone = not isinstance(device, Sharding) or device.is_fully_addressable
     verdicts = _Verdicts(job, raise_at_once=alone)
@@ -69,6 +72,22 @@ def _encode_by_shard(rows: RowStream, job: Job, device: Any) -> jax.Array:
     states = assemble([shard.result for shard in shards], shape, device)
     if job.raises and not alone:
         _raise_everywhere(int(_first_invalid(states, job)), verdicts.error)
+    return states
+
+
+def _encode_at_once(part: Part, job: Job, local: jax.Device, device: Any) -> jax.Array:
+    """One part on one device, for which the way that its verdict takes is much of the time."""
+    reply, results = _replies.Reply(local), []
+
+    def step(parcel: Parcel) -> jax.Array:
+        with jax.profiler.TraceAnnotation("qdp_jax.encode"):
+            results.append(_encode_with_reply(parcel, reply.box.array, job))
+        return results[0]
+
+    shipment.ship([Order(part.blocks, job.row_dtype, job.narrowing, local, step)])
+    states = assemble(results, results[0].shape, device)
+    if (number := reply.take(states)) >= 0:
+        raise job.error(number, part.row(number))
     return states
 
 
@@ -198,6 +217,11 @@ def _encode(parcel: Parcel, job: Job | None) -> tuple[jax.Array, jax.Array | Non
         return parcel.open(), None
     states = job.states(parcel.open())
     return states, job.first_invalid(states) if job.raises else None
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _encode_with_reply(parcel: Parcel, box: jax.Array, job: Job) -> jax.Array:
+    return _replies.states_with_reply(job, parcel.open(), box)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

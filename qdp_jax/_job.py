@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from qdp_jax import _checks, _encoders, _memory, _placement
+from qdp_jax import _checks, _encoders, _memory, _placement, _tensors
 from qdp_jax._families.base import States
 from qdp_jax._narrowing import Narrowing
 from qdp_jax._plan import Plan, host_narrowing, plan_of
@@ -72,8 +72,8 @@ class Job:
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Rows must be uploaded and encoded in here, on any thread: it admits 64-bit types."""
-        wide = _checks.is_wide(self.row_dtype) or _checks.is_wide(self.dtype)
-        return jax.enable_x64(True) if wide else contextlib.nullcontext()
+        wide = _tensors.admitting(self.row_dtype, self.dtype)
+        return _without_checks(wide) if jax.debug_nans.value or jax.debug_infs.value else wide
 
     def row_placement(self, device: Any) -> Any:
         """Where the (rows, width) input goes for states on `device`, which may split each state."""
@@ -100,6 +100,8 @@ class Job:
         bad = ~jnp.isfinite(witnesses).all(-1)
         if bad.size == 0:
             return jnp.int32(-1)
+        if bad.size >= 1 << 31:
+            raise ValueError(f"Rows are counted in 32 bits, got {bad.size:,}. Split the batch.")
         # As an unsigned number −1 is the largest, so this takes a single reduction.
         number = jnp.arange(bad.size, dtype=jnp.uint32).reshape(bad.shape)
         return jnp.min(jnp.where(bad, number, np.uint32(2**32 - 1))).astype(jnp.int32)
@@ -120,13 +122,15 @@ class Job:
             reason = self.op.encoding.fault(row)
         return InvalidRowError(number, reason)
 
+    @functools.cached_property
+    def _bytes_a_state(self) -> int:
+        if self.op is None:
+            return self.state_size * self.dtype.itemsize
+        return _memory.bytes_needed(self.op, 1, 0)
+
     def require_memory(self, rows: int, device: Any, input_rows: int = 0) -> None:
         """Raises MemoryError unless the states fit, beside `input_rows` yet to be uploaded."""
-        if self.op is None:
-            needed = rows * self.state_size * self.dtype.itemsize
-        else:
-            needed = _memory.bytes_needed(self.op, rows, 0)
-        needed += input_rows * self.width * self.row_dtype.itemsize
+        needed = rows * self._bytes_a_state + input_rows * self.width * self.row_dtype.itemsize
         what = f"{rows:,} states of {self.state_size:,} {self.dtype} amplitudes"
         if not isinstance(device, Sharding):
             _memory.require(needed, device or default_device(), what)
@@ -139,6 +143,13 @@ class Job:
             share = 1 / device.num_devices
         for local in device.addressable_devices:
             _memory.require(math.ceil(needed * share), local, what)
+
+
+@contextlib.contextmanager
+def _without_checks(scope: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """JAX's checks would take the NaN that marks an invalid row for a fault."""
+    with scope, jax.debug_nans(False), jax.debug_infs(False):
+        yield
 
 
 class InvalidRowError(ValueError):

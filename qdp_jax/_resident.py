@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from qdp_jax import _job, _tensors
+from qdp_jax import _job, _replies, _tensors
 from qdp_jax._job import Job
 from qdp_jax._upload.mailbox import read_scalar
 from qdp_jax._upload.shipment import require_fit
@@ -49,15 +49,25 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
             require_fit(rows, job.row_dtype)
             placed = rows.astype(job.row_dtype)
             placed = jax.device_put(placed, job.row_placement(device)) if moves else placed
-    states, first_invalid = job.run(placed)
+    if (job.raises or wait) and _replies.can_encode(job, placed):
+        states, number = _replies.encoder(job)(placed, placed.device)
+    else:
+        states, number = _run(placed, job, wait)
     if isinstance(states, jax.core.Tracer):
         raise TypeError(TRACED)
-    if first_invalid is None:
-        return states.block_until_ready() if wait else states
-    if (number := _tensors.item(first_invalid, otherwise=read_scalar)) >= 0:
+    if number >= 0:
         with _tensors.admitting(rows.dtype):
             raise job.error(number, _row(rows, number))
     return states
+
+
+def _run(rows: Any, job: Job, wait: bool) -> tuple[jax.Array, int]:
+    states, first_invalid = job.run(rows)
+    if isinstance(states, jax.core.Tracer):
+        return states, -1
+    if first_invalid is None:
+        return states.block_until_ready() if wait else states, -1
+    return states, read_scalar(first_invalid)
 
 
 def _row(rows: Any, number: int) -> np.ndarray:

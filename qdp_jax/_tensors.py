@@ -1,18 +1,12 @@
-"""Tensors in and out through DLPack. A package is recognised without being imported.
+"""Other frameworks' tensors as arrays. A package is recognised without being imported."""
 
-Each framework orders the reuse of its memory on its own streams only, so both directions must keep
-a buffer alive until the other side's kernels are done with it.
-"""
-
-import collections
 import contextlib
 import functools
 import numbers
 import os
 import sys
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -29,16 +23,13 @@ if TYPE_CHECKING:
 GPU_PLATFORMS = {2: "cuda", 10: "rocm"}
 _HOST_TYPES = {1, 3, 11}
 # XLA refuses an argument on a GPU whose address is not a multiple of this.
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
     "XLA_CLIENT_MEM_FRACTION",
 )
-# States that PyTorch has dropped while its kernels were still queued, and how much may linger.
-_retiring: collections.deque[tuple[Any, jax.Array]] = collections.deque()
-_RETIRING_BYTES = 256 << 20
 
 
 @functools.cache
@@ -102,7 +93,7 @@ def _from_torch(tensor: Any, torch: Any) -> Any:
         tensor = tensor.dequantize()
     tensor = widened(tensor).resolve_conj().resolve_neg()
     if tensor.is_cuda and (device := jax_device(tensor.device)):
-        if not tensor.is_contiguous() or tensor.data_ptr() % _ALIGNMENT:
+        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         stream = torch.cuda.current_stream(tensor.get_device())
         if stream.query():  # Idle, so there is nothing to be ordered after.
@@ -133,7 +124,7 @@ def _from_cupy(array: Any) -> Any:
         if device is None:
             _warn_of_detour(f"DLPack device {int(kind)}:{number}")
             return array.get()
-        if not array.flags.c_contiguous or array.data.ptr % _ALIGNMENT:
+        if not array.flags.c_contiguous or array.data.ptr % ALIGNMENT:
             array = array.copy("C")
         return _imported(array, device)
 
@@ -151,7 +142,7 @@ def _from_producer(producer: Any) -> Any:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its strides leave gaps.
             array = _imported(producer, device)
             row_major = array.format.layout.major_to_minor == tuple(range(array.ndim))
-            if row_major and array.unsafe_buffer_pointer() % _ALIGNMENT == 0:
+            if row_major and array.unsafe_buffer_pointer() % ALIGNMENT == 0:
                 return array
     # DLPack has no way to ask for another layout, but NumPy reads any.
     where = f"DLPack device {int(kind)}:{number}"
@@ -209,67 +200,18 @@ def _ready_stream(device: Any, number: int) -> Any:
     return sys.modules["torch"].cuda.ExternalStream(stream, number)
 
 
-def to_torch(states: jax.Array) -> "torch.Tensor":
-    """The same memory as a PyTorch tensor on the same device. It does not wait for a GPU.
-
-    PyTorch's current stream is ordered after the work that makes the states, and JAX reuses the
-    memory only once that stream is done with it. Writing to the tensor changes `states` too.
-    """
-    if isinstance(states, jax.core.Tracer) or not isinstance(states, jax.Array):
-        raise TypeError(
-            f"`states` must be a concrete jax.Array, got {type(states).__name__}. Call `to_torch` "
-            "outside jit and grad; for PyTorch's autograd use qdp_jax.torch.Encoder."
-        )
-    device, *others = states.devices()
-    if others and not states.is_fully_replicated:
-        raise ValueError(
-            f"A tensor lies on one device, got states on {1 + len(others)}. Convert the `.data` of "
-            "each of `states.addressable_shards`, or gather them with jax.device_put."
-        )
-    if others:
-        return to_torch(states.addressable_data(0))
-    try:
-        import torch
-    except ImportError:
-        raise ImportError("`to_torch` needs PyTorch: pip install 'qdp-jax[torch]'.") from None
-    if device.platform != "gpu":
-        return torch.from_dlpack(states.__dlpack__())
-    if not torch.cuda.is_available():
-        raise RuntimeError(
-            f"The states are on {device}, but this PyTorch has no GPU support. Install a build "
-            "that has, or encode with device=jax.devices('cpu')[0]."
-        )
-    return lend(states, torch.cuda.current_stream(device.local_hardware_id))
-
-
-def lend(states: jax.Array, stream: "torch.cuda.Stream") -> "torch.Tensor":
-    """`to_torch` of an array on one GPU, for use on this stream."""
-    tensor = _ordered_view(states, stream)
-    weakref.finalize(tensor.untyped_storage(), _retire, states, stream).atexit = False
-    return tensor
-
-
-def _ordered_view(array: Any, stream: Any) -> Any:
-    return sys.modules["torch"].from_dlpack(array.__dlpack__(stream=dlpack_stream(stream)))
-
-
 def torch_stream(number: int) -> "torch.cuda.Stream | None":
     """PyTorch's current stream on a GPU, if PyTorch is using any."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda.current_stream(number) if cuda and cuda.is_initialized() else None
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    # Asking for the handle takes a twentieth as long as making an object of it.
+    return _stream_object(number, torch._C._cuda_getCurrentRawStream(number))
 
 
-def item(scalar: jax.Array, otherwise: Callable[[jax.Array], int]) -> int:
-    """`int(scalar)`. PyTorch fetches it from a GPU without the threads that JAX has to wake."""
-    device: Any = scalar.device
-    on_one_gpu = getattr(device, "platform", None) == "gpu"
-    stream = torch_stream(device.local_hardware_id) if on_one_gpu else None
-    return otherwise(scalar) if stream is None else _ordered_view(scalar, stream).item()
-
-
-def dlpack_stream(stream: "torch.cuda.Stream") -> int:
-    """DLPack calls CUDA's default stream 1, and ROCm's 0."""
-    return stream.cuda_stream or int(not sys.modules["torch"].version.hip)
+@functools.lru_cache(256)
+def _stream_object(number: int, _current_handle: int) -> "torch.cuda.Stream":
+    return sys.modules["torch"].cuda.current_stream(number)
 
 
 def refuse_torch_workers() -> None:
@@ -278,16 +220,3 @@ def refuse_torch_workers() -> None:
             "This data set reads on its own threads, and in a DataLoader's workers each would "
             "yield every row. Pass num_workers=0."
         )
-
-
-def _retire(states: jax.Array, stream: Any) -> None:
-    """Holds states until the stream has passed this point. Any thread may call it at any time."""
-    if not stream.query():
-        _retiring.append((stream.record_event(), states))
-    with contextlib.suppress(IndexError):
-        while _retiring and (
-            _retiring[0][0].query()
-            or sum(held.nbytes for _, held in _retiring.copy()) > _RETIRING_BYTES
-        ):
-            event, _held = _retiring.popleft()
-            event.synchronize()

@@ -17,6 +17,7 @@ import numpy as np
 from qdp_jax import _checks, _loader, _resident, _tensors
 from qdp_jax._encode import as_rows
 from qdp_jax._job import EncodingLike, InvalidRowError, Job, resolve
+from qdp_jax._lending import to_torch
 
 try:
     import torch
@@ -155,7 +156,7 @@ class _Apply(torch.autograd.Function):
             if not isinstance(arrays[0], jax.Array):
                 stack.enter_context(jax.default_device(_tensors.jax_device(torch.device("cpu"))))
             results = operation.run(*arrays)
-        return tuple(_tensors.to_torch(result).to(device) for result in results)
+        return tuple(to_torch(result).to(device) for result in results)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -235,8 +236,8 @@ class Loader(_loader.Loader, torch.utils.data.IterableDataset):
 
 def _as_tensors(batch: Any) -> Any:
     if not isinstance(batch, tuple):
-        return _tensors.to_torch(batch)
-    states, labels = _tensors.to_torch(batch[0]), batch[1]
+        return to_torch(batch)
+    states, labels = to_torch(batch[0]), batch[1]
     if labels.dtype.kind in "biufc":
         native = labels.astype(labels.dtype.newbyteorder("="))
         labels = torch.from_numpy(native).to(states.device, non_blocking=True)

@@ -51,11 +51,16 @@ def _open(array: jax.Array) -> jax.Array:
 
 
 def acquire(device: jax.Device) -> Mailbox:
-    with contextlib.suppress(IndexError):
+    try:
         # Deleting all of `jax.live_arrays()` is a common way to free memory.
         while (mailbox := _free[device].pop()).array.is_deleted():
             pass
-        return mailbox
+    except IndexError:
+        return _new(device)
+    return mailbox
+
+
+def _new(device: jax.Device) -> Mailbox:
     with eagerly_on(device):
         array = jax.device_put(np.zeros(1, np.int32))
         _open(array).block_until_ready()

@@ -18,7 +18,6 @@ from qdp_jax._upload import mailbox, native, stats
 DIRECT_BYTES = 64 << 10
 # The size of a landing buffer in ffi/device.h: what can be copied while earlier kernels run.
 PART_BYTES = 64 << 20
-_POLL_MILLISECONDS = 50
 
 
 @functools.partial(
@@ -143,8 +142,7 @@ class _Shipment:
             mailbox.release(box, device)
 
     def _await(self, box: mailbox.Mailbox, result: Any) -> bool:
-        # Short waits let Ctrl-C through, and notice a call that ended short of its handler.
-        while not self._delivered(box, _POLL_MILLISECONDS):
+        while not self._delivered(box, native.POLL_MILLISECONDS):
             if result.is_ready() and not self._delivered(box, 0):
                 result.block_until_ready()
                 return False  # Nothing failed, so the result does not depend on the rows.

@@ -124,3 +124,12 @@ def test_a_device_array_that_a_jitted_function_closes_over():
 def test_roundings_that_would_all_fall_the_same_way():
     x = np.full(210, 2.9)
     assert oracle.error(qdp_jax.encode(x, encoding="iqp"), oracle.iqp(x)) < 1e-6
+
+
+def test_jax_checking_for_nans_changes_no_error():
+    x = jax.device_put(np.array([[1, 2], [np.inf, 0]], np.float32), jax.devices()[0])
+    with jax.debug_nans(True):
+        with pytest.raises(ValueError, match=r"Row 1 .* inf in column 0"):
+            qdp_jax.encode(x, encoding="angle")
+        with pytest.raises(FloatingPointError):
+            qdp_jax.angle(x)

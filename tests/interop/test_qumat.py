@@ -142,6 +142,8 @@ def test_engine_errors(data, qubits, method, phrase):
 def test_a_result_is_exported_once():
     result = QdpEngine().encode([3, 4], 1)
     assert isinstance(result, qumat_qdp.NativeQuantumTensor)
+    with pytest.raises(BufferError):
+        result.__dlpack__(dl_device=(4, 0))
     assert oracle.error(values(result), np.array([[0.6, 0.8]])) < 5e-6
     with pytest.raises(RuntimeError, match="already consumed"):
         result.__dlpack__()

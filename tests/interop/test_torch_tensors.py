@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import qdp_jax
-from qdp_jax import _tensors
+from qdp_jax import _lending, _tensors
 from tests import oracle
 from tests.interop.common import ROOT, Producer, each_place, python
 
@@ -182,15 +184,21 @@ def test_a_side_stream_waits_for_the_states(convert):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", ["to_torch", "qumat"])
+@pytest.mark.parametrize("way", ["to_torch", "qumat", "qumat, from a tensor"])
 def test_memory_is_not_reused_while_pytorch_still_reads_it(way):
     from qdp_jax.compat.qumat import QdpEngine
 
     def tensor_of(x):
+        if way == "qumat, from a tensor":
+            # On a stream of its own, so that encoding does not wait for the stalled one.
+            with torch.cuda.stream(producer):
+                result = QdpEngine().encode(torch.from_numpy(x).cuda(), 10)
+            return torch.from_dlpack(result)
         if way == "qumat":
             return torch.from_dlpack(QdpEngine().encode(x, 10))
         return qdp_jax.to_torch(qdp_jax.encode(x))
 
+    producer = torch.cuda.Stream()
     batches = [oracle.sample("amplitude", 10, (64,), seed=seed) for seed in range(8)]
     with torch.cuda.stream(torch.cuda.Stream()):
         copies = [tensor_of(x)[1:].clone() for x in batches]
@@ -227,3 +235,16 @@ print(jax.devices()[0].memory_stats()["pool_bytes"])
 @pytest.mark.parametrize(("module", "data"), [(".torch", "[1, 2]"), ("", "torch.ones(2).cuda()")])
 def test_jax_leaves_the_gpu_memory_to_pytorch(module, data):
     assert int(python("-c", POOL.format(module=module, data=data), cwd=ROOT)) < 1 << 30
+
+
+def test_a_loan_ends_when_its_tensor_is_dropped():
+    x, asked = oracle.sample("amplitude", 2, (4,)), []
+    states = qdp_jax.encode(x, device=jax.devices("cpu")[0]).block_until_ready()
+    address, stream = states.unsafe_buffer_pointer(), types.SimpleNamespace()
+    stream.query = lambda: asked.append(True) or True
+    tensor = torch.from_dlpack(_lending.capsule(states, (1, 0), stream))
+    del states
+    assert (tensor.data_ptr(), asked) == (address, [])
+    assert oracle.error(tensor.numpy(), oracle.amplitude(x)) < 5e-6
+    del tensor
+    assert asked == [True]

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import qdp_jax
-from qdp_jax import _host, _job
+from qdp_jax import _host, _job, _replies
 from tests import oracle
 from tests.upload.common import LAYOUTS, SMALL_CHUNK, cpu_sharding, random
 
@@ -127,6 +127,19 @@ def test_the_first_invalid_row_is_named(route, small_parts, row):
     states = np.asarray(qdp_jax.encode(x, invalid="zero"))
     assert not states[~valid].any()
     assert oracle.error(states[valid], oracle.amplitude(x[valid])) < TOLERANCE
+
+
+def test_a_single_part_replies_from_inside_its_call(staged, monkeypatch):
+    monkeypatch.setattr(_replies, "_PLATFORMS", ("cpu", "gpu"))
+    monkeypatch.delattr(_host, "read_scalar")
+    x, device = random(9, 4), jax.devices()[-1]
+    states = qdp_jax.encode(x, device=device)
+    assert states.committed
+    assert states.device == device
+    assert oracle.error(states, oracle.amplitude(x)) < TOLERANCE
+    x[7, 2] = np.inf
+    with pytest.raises(ValueError, match=r"Row 7 .* inf in column 2"):
+        qdp_jax.encode(x)
 
 
 @pytest.mark.parametrize("rows", [4, 600])

@@ -33,18 +33,19 @@ class Route:
         self._dlpack_device = _DLPACK_TYPES[self.backend], number
         self._x64 = self.dtype == np.complex128
 
-    def wrapped(self, states: jax.Array) -> NativeQuantumTensor:
-        return NativeQuantumTensor(states, self._dlpack_device)
+    def wrapped(self, states: jax.Array, data: Any = None) -> NativeQuantumTensor:
+        # A tensor's states were searched for invalid rows just as they are returned.
+        return NativeQuantumTensor(states, self._dlpack_device, _tensors.is_torch(data))
 
     def encode(self, data: Any, num_qubits: int, method: str) -> jax.Array:
         method, num_qubits = _arguments.method(method), _arguments.qubits(num_qubits)
         columns = None
         try:
-            if isinstance(data, str | os.PathLike):
+            if _tensors.is_torch(data) or isinstance(data, list) or not is_file_or_table(data):
+                data = _inputs.as_batch(data, self.device, method == "basis", self.backend == "amd")
+            elif isinstance(data, str | os.PathLike):
                 data = _arguments.path(data)
                 columns = _inputs.columns_of(data)
-            elif _tensors.is_torch(data) or isinstance(data, list) or not is_file_or_table(data):
-                data = _inputs.as_batch(data, self.device, method == "basis", self.backend == "amd")
             with jax.enable_x64(self._x64):
                 states = qdp_jax.encode(
                     data,
@@ -137,7 +138,9 @@ class QdpEngine:
         The result is for one `from_dlpack`. On "amd" it is a `torch.Tensor`, as in Mahout.
         """
         states = self._route.encode(data, num_qubits, encoding_method)
-        return qdp_jax.to_torch(states) if self.backend == "amd" else self._route.wrapped(states)
+        if self.backend == "amd":
+            return qdp_jax.to_torch(states)
+        return self._route.wrapped(states, data)
 
 
 class RustQdpEngine:
@@ -149,7 +152,7 @@ class RustQdpEngine:
     def encode(
         self, data: Any, num_qubits: int, encoding_method: str = "amplitude"
     ) -> NativeQuantumTensor:
-        return self._route.wrapped(self._route.encode(data, num_qubits, encoding_method))
+        return self._route.wrapped(self._route.encode(data, num_qubits, encoding_method), data)
 
     encode_from_list = encode_from_numpy = encode_from_pytorch = encode
 

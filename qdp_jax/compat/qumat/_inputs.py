@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qdp_jax import _tensors
+from qdp_jax import _shortcut, _tensors
 from qdp_jax._plan import host_array
 from qdp_jax.compat.qumat import _arguments
 from qdp_jax.compat.qumat._errors import QdpError
@@ -16,21 +16,23 @@ from qdp_jax.compat.qumat._errors import QdpError
 
 def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool) -> Any:
     """An array or tensor as two axes, the first of which counts samples."""
-    is_tensor = _tensors.is_tensor(data)
-    array = _tensors.as_array(data)
-    on_gpu = is_tensor and isinstance(array, jax.Array)
+    if _shortcut.takes(data):
+        array, is_tensor, on_gpu, place = data, True, True, _tensors.jax_device(data.device)
+    else:
+        array, is_tensor = _tensors.as_array(data), _tensors.is_tensor(data)
+        on_gpu = is_tensor and isinstance(array, jax.Array)
+        place = array.device if on_gpu else None
+        array = array if isinstance(array, jax.Array) else host_array(array)
     kind = "CUDA tensor" if on_gpu else "tensor" if is_tensor else "array"
-    if not isinstance(array, jax.Array):
-        array = host_array(array)
     if array.ndim not in (1, 2):
         raise QdpError(
             f"Unsupported {kind} shape: {array.ndim}D. Pass one sample as 1D, or a batch as 2D."
         )
     if 0 in array.shape:
-        raise QdpError(f"The {kind} cannot be empty, got the shape {array.shape}.")
-    if on_gpu and device.platform == "gpu" and array.device != device:
+        raise QdpError(f"The {kind} cannot be empty, got the shape {tuple(array.shape)}.")
+    if on_gpu and device.platform == "gpu" and place != device:
         raise QdpError(
-            f"Device mismatch: the tensor is on {array.device}, but the engine on {device}. Move "
+            f"Device mismatch: the tensor is on {place}, but the engine on {device}. Move "
             "the tensor, or pass its device_id to the engine."
         )
     vector_is_batch &= takes_indices and array.ndim == 1

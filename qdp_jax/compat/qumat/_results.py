@@ -1,22 +1,23 @@
 """What engines and loaders return."""
 
 import dataclasses
-import sys
 from typing import Any
 
 import jax
 
-from qdp_jax import _tensors
+from qdp_jax import _lending, _tensors
 from qdp_jax.compat.qumat._errors import QdpError
 
 
 class NativeQuantumTensor:
     """A (rows, 2**n) batch of states that one DLPack consumer may take over, and then write to."""
 
-    def __init__(self, states: jax.Array, dlpack_device: tuple[int, int]) -> None:
+    def __init__(
+        self, states: jax.Array, dlpack_device: tuple[int, int], is_finished: bool = False
+    ) -> None:
         # A list's pop is atomic, so two threads cannot both win.
         self._unclaimed: list[Any] = [states]
-        self._dlpack_device = dlpack_device
+        self._dlpack_device, self._is_finished = dlpack_device, is_finished
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._dlpack_device
@@ -37,13 +38,21 @@ class NativeQuantumTensor:
                 "This DLPack tensor was already consumed, and can be exported only once. Keep "
                 "what the first from_dlpack returned."
             ) from None
+        try:
+            return self._export(states, stream, dl_device, copy)
+        except Exception:
+            self._unclaimed.append(states)
+            raise
+
+    def _export(self, states: Any, stream: int | None, dl_device: Any, copy: bool | None) -> Any:
         moves = copy or dl_device not in (None, self._dlpack_device)
         kind, number = self._dlpack_device
         if kind in _tensors.GPU_PLATFORMS and not moves:
             current = _tensors.torch_stream(number)
-            if current is not None and stream == _tensors.dlpack_stream(current):
-                # By way of a tensor, JAX learns when that stream is done with the memory.
-                return sys.modules["torch"].to_dlpack(_tensors.lend(states, current))
+            if current is not None and stream == _lending.dlpack_stream(current):
+                if not self._is_finished:
+                    states.__dlpack__(stream=stream)  # Makes the stream wait.
+                return _lending.capsule(states, self._dlpack_device, current)
         with _tensors.admitting(states.dtype):
             return states.__dlpack__(
                 stream=None if stream == -1 else stream, dl_device=dl_device, copy=copy

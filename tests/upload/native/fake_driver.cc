@@ -101,7 +101,10 @@ int Copy(const char* name, void* to, const void* from, size_t bytes, Stream* str
   if (int fault = Fault(name, stream->device)) return fault;
   stream->Push([=] {
     std::this_thread::sleep_for(std::chrono::microseconds(300));
-    std::memcpy(to, from, bytes);
+    if (bytes != sizeof(int32_t)) return void(std::memcpy(to, from, bytes));
+    // A reply is watched for as it lands.
+    __atomic_store_n(static_cast<int32_t*>(to), *static_cast<const int32_t*>(from),
+                     __ATOMIC_RELEASE);
   });
   return 0;
 }
@@ -194,6 +197,7 @@ int cuStreamGetCtx(Stream* stream, intptr_t* context) { return *context = stream
 int cuCtxGetCurrent(intptr_t* context) { return *context = current_device + 1, 0; }
 int cuCtxSetCurrent(intptr_t context) { return current_device = context - 1, 0; }
 int hipGetDevice(int* ordinal) { return *ordinal = current_device, 0; }
+int hipGetLastError() { return 0; }
 int hipSetDevice(int ordinal) { return current_device = ordinal, 0; }
 const char* hipGetErrorString(int status) { return status == kInjected ? "injected" : "misuse"; }
 int cuGetErrorString(int status, const char** text) { return *text = hipGetErrorString(status), 0; }
