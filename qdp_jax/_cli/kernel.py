@@ -10,7 +10,7 @@ from qdp_jax import _encode_source
 from qdp_jax._cli import options, output
 from qdp_jax._fidelity import fidelity_kernel
 from qdp_jax._job import resolve
-from qdp_jax._readers.source import Source, gather
+from qdp_jax._readers.source import Source, gather, is_reordered
 
 # Rows of the matrix are computed and written about this many bytes at a time.
 _STRIP_BYTES = 1 << 30
@@ -40,13 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    inputs = [arguments.input] + [arguments.against] * bool(arguments.against)
     keywords = {"encoding": arguments.encoding, "num_qubits": arguments.qubits}
     keywords |= {"dtype": arguments.dtype, "memory_limit": arguments.memory_limit}
-    function = resolve(arguments.encoding, arguments.qubits)
-    sources = [
-        _encode_source.open_rows(paths, function, **options.reading(arguments)) for paths in inputs
-    ]
+    sources = _open(arguments)
     tables = [gather(source) for source in sources]
     x, y, dtype = tables[0], tables[-1], np.dtype(arguments.dtype)
     names = [name for source in sources for name in source.file_names]
@@ -67,6 +63,19 @@ def run(arguments: argparse.Namespace) -> int:
             file.write(strip.data)
     print(f"Wrote a {len(x):,} by {len(y):,} {dtype} matrix.")
     return 0
+
+
+def _open(arguments: argparse.Namespace) -> list[Source]:
+    """The matrix's rows and, if they are others, its columns, with features in the same order."""
+    function, reading = resolve(arguments.encoding, arguments.qubits), options.reading(arguments)
+    rows = _encode_source.open_rows(arguments.input, function, **reading)
+    if not arguments.against:
+        return [rows]
+    columns = _encode_source.open_rows(arguments.against, function, **reading)
+    if is_reordered(columns.names, rows.names):
+        reading["columns"] = rows.names
+        columns = _encode_source.open_rows(arguments.against, function, **reading)
+    return [rows, columns]
 
 
 def _check(strip: np.ndarray, top: int, sources: list[Source]) -> None:

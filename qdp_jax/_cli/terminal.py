@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 _AS_FLAGS = {
-    r"`(columns|labels|num_qubits|dtype|encoding|batch_size)`": r"--\1",
+    r"`(columns|labels|num_qubits|dtype|encoding|batch_size|memory_limit)`": r"--\1",
     r"\b(nulls|invalid)='(\w+)'": r"--\1 \2",
     "--num_qubits": "--qubits",
     "--batch_size": "--batch-size",
+    "--memory_limit": "--memory-limit",
 }
 
 

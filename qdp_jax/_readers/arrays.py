@@ -51,6 +51,7 @@ class ArrayReader(Reader):
         self.dtype = dtype.newbyteorder("=")
         if labels is not None or self._label is not None:
             self.label_dtype = self.dtype if labels is None else labels.dtype
+            self.label_shape = () if labels is None else labels.shape[1:]
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         step = max(1, BLOCK_BYTES // (self._stored_width * self.dtype.itemsize))

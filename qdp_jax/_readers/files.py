@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import os
+import pathlib
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -53,16 +54,18 @@ def find(location: str | os.PathLike, is_data: Callable[[str], bool]) -> list[Fi
         if info.type == pa.fs.FileType.Directory:
             inside = _walk(system, info.path)
             infos |= {entry.path: entry for entry in inside if is_data(entry.base_name)}
-        elif info.is_file:
+        elif info.type != pa.fs.FileType.Unknown:
             infos[info.path] = info
     if not infos:
         raise FileNotFoundError(f"{shown}: found no regular file of a known format there.")
     files = []
     for path in sorted(infos, key=_natural):
         name = prefix + path.removeprefix("./")
-        files.append(
-            File(name, path if prefix else os.path.abspath(path), infos[path].size, system)
-        )
+        if not infos[path].is_file:
+            raise FileNotFoundError(f"{name}: it is a broken link. Restore its file, or remove it.")
+        # Not os.path.abspath, which would cancel a link against the ".." after it.
+        absolute = path if prefix else str(pathlib.Path(path).absolute())
+        files.append(File(name, absolute, infos[path].size, system))
     return files
 
 
@@ -96,14 +99,30 @@ def _resolve(location: str) -> tuple[pa.fs.FileSystem, str, str]:
 def _children(system: pa.fs.FileSystem, folder: str) -> list[pa.fs.FileInfo]:
     """Leaves out what tools hide beside data, such as `.DS_Store`, `_SUCCESS` and `_temporary`."""
     entries = system.get_file_info(pa.fs.FileSelector(folder))
+    if isinstance(system, pa.fs.LocalFileSystem):
+        entries = _with_links_checked(folder, entries)
     return [entry for entry in entries if not entry.base_name.startswith((".", "_"))]
+
+
+def _with_links_checked(folder: str, entries: list[pa.fs.FileInfo]) -> list[pa.fs.FileInfo]:
+    """pyarrow follows links back up the tree, which repeats rows, and leaves broken ones out."""
+    with os.scandir(folder) as listed:
+        links = [entry for entry in listed if entry.is_symlink()]
+    if not links:
+        return entries
+    here = pathlib.Path(folder)
+    above = {os.path.realpath(path) for path in (here, *here.parents)}
+    loops = {link.name for link in links if link.is_dir() and os.path.realpath(link) in above}
+    broken = [link.path for link in links if not os.path.exists(link)]
+    kept = [entry for entry in entries if entry.base_name not in loops]
+    return kept + [pa.fs.FileInfo(path, pa.fs.FileType.NotFound) for path in broken]
 
 
 def _walk(system: pa.fs.FileSystem, folder: str) -> Iterator[pa.fs.FileInfo]:
     for entry in _children(system, folder):
         if entry.type == pa.fs.FileType.Directory:
             yield from _walk(system, entry.path)
-        elif entry.is_file:
+        elif entry.type != pa.fs.FileType.Unknown:
             yield entry
 
 

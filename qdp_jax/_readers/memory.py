@@ -35,8 +35,11 @@ def is_vector(data: Any) -> bool:
 def from_arrow(data: Any, selection: Selection) -> Reader:
     if isinstance(data, pa.Tensor):
         return arrays.from_array(data.to_numpy(), selection)
-    if isinstance(data, pa.Array | pa.ChunkedArray) and not pa.types.is_struct(data.type):
-        data = {"values": data}
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        if pa.types.is_struct(data.type):  # pa.table refuses one that is sliced or has nulls.
+            data = pa.table(data.flatten(), names=[field.name for field in data.type])
+        else:
+            data = {"values": data}
     return _InMemory(pa.table(data), selection)
 
 
@@ -57,14 +60,31 @@ def from_pandas(frame: Any, selection: Selection) -> Reader:
 
 
 def _column(series: Any) -> pa.Array | pa.ChunkedArray:
-    if isinstance(series.dtype, np.dtype) and series.dtype.kind == "f":
-        return pa.array(series.to_numpy())  # From a Series, pyarrow would make each NaN a null.
+    """Given a Series, pyarrow makes each NaN a null, so numbers reach it in other ways."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
     try:
         if series.dtype == object:
-            rows = [x.ravel() if isinstance(x, np.ndarray) else x for x in series]
-            if any(isinstance(x, np.ndarray | list | tuple | float) for x in rows[:1]):
-                return pa.array(rows, from_pandas=False)
+            return _objects(series)
+        if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf":
+            return pa.array(series.to_numpy(series.dtype.newbyteorder("=")))
         return pa.array(series)
     except (pa.ArrowException, OverflowError):
         # Mixed objects count as text: an error only if they are chosen as features.
         return pa.array(series.astype(str))
+
+
+def _objects(series: Any) -> pa.Array | pa.ChunkedArray:
+    cells = series.tolist()
+    # As nested lists, arrays of several shapes are found to be ragged.
+    is_even = len({cell.shape for cell in cells if isinstance(cell, np.ndarray)}) == 1
+    convert: Any = np.ravel if is_even else np.ndarray.tolist
+    cells = [convert(cell) if isinstance(cell, np.ndarray) else cell for cell in cells]
+    try:
+        return pa.array(cells, from_pandas=False)
+    except pa.ArrowException:
+        if any(isinstance(cell, np.ndarray | list | tuple) for cell in cells):
+            raise
+        return pa.array(series)  # Among strings, NaN does stand for a missing value.

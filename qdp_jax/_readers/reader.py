@@ -16,6 +16,8 @@ MAX_WIDTH = 2**30  # The largest state that one device holds.
 MAX_COLUMNS = 2**21
 MAX_VALUES = 2**46
 BLOCK_BYTES = 32 * 2**20
+# Fewer bytes than this are copied out of a mapped file: Linux allows 65,530 mappings by default.
+MIN_MAPPED_BYTES = 2**16
 
 
 class Refusal(Exception):
@@ -106,6 +108,7 @@ class Reader(abc.ABC):
     width: int
     dtype: np.dtype
     label_dtype: np.dtype | None = None
+    label_shape: tuple[int, ...] = ()  # Of one row's label.
     names: tuple[str, ...] | None = None  # Of the feature columns.
 
     @abc.abstractmethod

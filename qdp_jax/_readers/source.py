@@ -11,6 +11,7 @@ import numpy as np
 from qdp_jax._readers import arrays, threads
 from qdp_jax._readers.reader import (
     BLOCK_BYTES,
+    MIN_MAPPED_BYTES,
     Block,
     Columns,
     Reader,
@@ -38,7 +39,7 @@ class Source:
             _check_alike(*named, name, reader)
         if len(readers) > 1:
             self.name += f" and {len(readers) - 1} more"
-        self.width = first.width
+        self.width, self.names = first.width, named[1].names
         self.dtype = np.result_type(*{reader.dtype for _, reader in readers})
         label_dtypes = {r.label_dtype for _, r in readers if r.label_dtype is not None}
         self.label_dtype = np.result_type(*label_dtypes) if label_dtypes else None
@@ -97,9 +98,10 @@ class Source:
         with blame(name, *self._failures):
             for _, features, labels in reader.blocks(position - offset, stop - offset):
                 rows = range(position, position + len(features))
+                copy = features.nbytes < MIN_MAPPED_BYTES
                 if labels is not None:
-                    labels = labels.astype(self.label_dtype, copy=False)
-                block = Block(rows, features.astype(self.dtype, copy=False), labels)
+                    labels = labels.astype(self.label_dtype, copy=copy)
+                block = Block(rows, features.astype(self.dtype, copy=copy), labels)
                 while span is not None and span.start < rows.stop:
                     yield block.take(slice(max(span.start - position, 0), span.stop - position))
                     if span.stop > rows.stop:
@@ -174,6 +176,11 @@ def gather(source: Source) -> np.ndarray:
     return result
 
 
+def is_reordered(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:
+    """Whether two tables have the same columns, in different orders."""
+    return names != others and sorted(names or ()) == sorted(others or ())
+
+
 def _locations(data: Any) -> list[str | os.PathLike]:
     paths = data if isinstance(data, list | tuple) else [data]
     return list(paths) if all(isinstance(path, str | os.PathLike) for path in paths) else []
@@ -214,7 +221,7 @@ def _open_files(locations: list[str | os.PathLike], selection: Selection) -> Sou
     for file, (name, reader) in zip(found, opened, strict=True):
         if reader is not None and any(reader.part_rows):
             names = names or reader.names
-            if names and reader.names != names and sorted(reader.names or ()) == sorted(names):
+            if is_reordered(reader.names, names):
                 _, reader = open_file(file, dataclasses.replace(selection, columns=names))
             readers.append((name, reader))
     if not readers:
@@ -229,6 +236,8 @@ def _check_alike(first_name: str, first: Reader, name: str, reader: Reader) -> N
         difference = f"the columns {listing(reader.names)}", listing(first.names)
     elif _label_kind(reader) != _label_kind(first):
         difference = f"labels of type {reader.label_dtype}", f"{first.label_dtype}"
+    elif reader.label_shape != first.label_shape:
+        difference = f"labels of shape {reader.label_shape}", f"{first.label_shape}"
     else:
         return
     raise ValueError(

@@ -53,12 +53,13 @@ class TableReader(Reader):
         self.width = len(self._features) * math.prod(self._shape)
         check_size(int(self._starts[-1]), self.width)
         if self._label is not None:
-            self._label_shape = self._row_shape(self._label)
+            self.label_shape = self._row_shape(self._label)
             label_type = schema.field(self._label).type
             if is_numeric(_leaf(label_type)):
                 self.label_dtype = _numpy_type(label_type)
             else:
-                self.label_dtype = pa.array([], label_type).to_numpy(zero_copy_only=False).dtype
+                none = _decoded(pa.nulls(0, label_type))
+                self.label_dtype = none.to_numpy(zero_copy_only=False).dtype
 
     @abc.abstractmethod
     def batches(
@@ -95,7 +96,8 @@ class TableReader(Reader):
         assert self._label is not None
         try:
             if is_numeric(_leaf(array.type)):
-                return _values(array, self._label_shape, fill=False)
+                return _values(array, self.label_shape, fill=False)
+            array = _decoded(array)
             if array.null_count:
                 raise _Fault(_first_null(array))
             return array.to_numpy(zero_copy_only=False)
@@ -111,7 +113,7 @@ class TableReader(Reader):
         field = self._schema.field(position)
         if not is_numeric(_leaf(field.type)):
             return ()
-        shape = _shape(pa.array([], _storage(field.type)))
+        shape = _shape(pa.nulls(0, _storage(field.type)))
         if shape is None and not self._starts[-1]:
             return (1,)
         # A row can be large, so look at one before looking at many.
@@ -121,6 +123,10 @@ class TableReader(Reader):
                 shape = next(filter(None, (_shape(array) for (array,) in batches)), None)
         if shape is None:
             raise Refusal(f"column {quoted(field.name)} holds only nulls, so it has no width.")
+        if 0 in shape:
+            raise Refusal(
+                f"the first list in column {quoted(field.name)} is empty, so it has no width."
+            )
         check_size(1, math.prod(shape))
         check_fits_memory(8 * math.prod(shape), "one row")
         return shape
@@ -186,7 +192,7 @@ def _values(array: pa.Array, shape: tuple[int, ...], fill: bool) -> np.ndarray:
             values = values.reshape(-1, *kind.shape).transpose(axes).reshape(values.shape)
         return values
     if pa.types.is_dictionary(kind):
-        return _values(array.dictionary_decode(), shape, fill)
+        return _values(_decoded(array), shape, fill)
     if pa.types.is_decimal(kind) or pa.types.is_null(kind):
         array = array.cast(pa.float64())
 
@@ -213,6 +219,11 @@ def _values(array: pa.Array, shape: tuple[int, ...], fill: bool) -> np.ndarray:
     filled = np.zeros((len(array), *shape), values.dtype)
     filled[present] = values
     return filled
+
+
+def _decoded(array: pa.Array) -> pa.Array:
+    """A dictionary's own `null_count` leaves out the nulls among its values."""
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
 def _first_null(array: pa.Array) -> int:
@@ -251,7 +262,7 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype:
-    return _values(pa.array([], _leaf(kind)), (), fill=False).dtype
+    return _values(pa.nulls(0, _leaf(kind)), (), fill=False).dtype
 
 
 def _kind(kind: pa.DataType) -> str:

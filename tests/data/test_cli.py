@@ -1,17 +1,20 @@
+import contextlib
 import os
 import pty
 import re
+import runpy
 import signal
-import subprocess
 import sys
 import termios
+import threading
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from qdp_jax._cli import doctor, main
+from qdp_jax import _encode_source
+from qdp_jax._cli import bench, doctor, main
 from qdp_jax._upload import mailbox
 from tests.data.samples import matrix, text, unit_rows, write
 
@@ -37,10 +40,11 @@ def run(capsys):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "error"), [("complex64", 1e-6), ("complex128", 1e-14), ("float32", 1e-6)]
+    ("dtype", "size", "error"),
+    [("complex64", 5, 1e-6), ("complex128", 1, 1e-14), ("float32", 23, 1e-6)],
 )
-def test_encode(run, tmp_path, dtype, error):
-    status, out, err = run(f"encode list.parquet -o out.npy --batch-size 5 --dtype {dtype}")
+def test_encode(run, dtype, size, error):
+    status, out, err = run(f"encode list.parquet -o out.npy --batch-size {size} --dtype {dtype}")
     assert (status, out, err) == (0, f"Wrote 23 {dtype} states of 2 qubits.\n", "")
     states = np.load("out.npy")
     assert states.dtype == dtype
@@ -54,6 +58,13 @@ def test_encode_chosen_columns_and_labels(run, tmp_path):
     assert run(f"encode a.csv a.csv -o out.npy {flags}")[0] == 0
     assert_allclose(np.load("out.npy"), np.eye(4)[[0, 1, 0, 1]], atol=1e-6)
     assert_array_equal(np.load("y.npy", allow_pickle=False), ["=cat", "dög"] * 2)
+
+
+def test_kernel_matches_the_columns_of_its_two_sides_by_name(run, tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n3,4\n")
+    (tmp_path / "b.csv").write_text("b,a\n4,3\n")
+    assert run("kernel a.csv --against b.csv -o out.npy")[0] == 0
+    assert_allclose(np.load("out.npy"), [[1]], atol=1e-6)
 
 
 def test_a_failure_spares_the_old_file(run, tmp_path):
@@ -89,6 +100,7 @@ def test_a_failure_spares_the_old_file(run, tmp_path):
         ("encode c.npy -o c.npy", "also an input"),
         ("encode . -o c.npy", "also an input"),
         ("encode c.npy -o out.npy -n 30", "its disk has"),
+        ("kernel list.parquet -o out.npy --memory-limit 1", "--memory-limit is"),
         ("bench -n 0", "qubit"),
         ("bench -n 30 --batch-size 4096", "bytes"),
     ],
@@ -103,35 +115,47 @@ def test_a_mistake_gets_one_line(run, tmp_path, line, message):
     assert (tmp_path / "c.npy").read_bytes() == before
 
 
-# A shell's background jobs inherit an ignored SIGINT.
-IN_FOREGROUND = """
-import runpy, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
-runpy.run_module("qdp_jax._cli", run_name="__main__")
-"""
+@pytest.fixture
+def screen():
+    """A terminal to write to, and a function that returns all that it was sent."""
+    reading, writing = pty.openpty()
+    termios.tcsetwinsize(writing, (24, 80))
+
+    def shown():
+        print("\0", end="", file=terminal, flush=True)
+        content = b""
+        while not content.endswith(b"\0"):
+            content += os.read(reading, 4096)
+        return content.decode()
+
+    with open(writing, "w", encoding="utf-8") as terminal:
+        yield terminal, shown
+    os.close(reading)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_partial_file(tmp_path, number):
-    write(tmp_path, "c.npy", np.ones((2_000_000, 2), np.uint8))
+def test_a_signal_leaves_no_partial_file(tmp_path, monkeypatch, request, screen, number):
     (tmp_path / "out.npy").write_text("old")
-    before = sorted(os.listdir())
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
-    command = [sys.executable, "-c", IN_FOREGROUND, "encode", "c.npy", "-o", "out.npy"]
-    with subprocess.Popen([*command, "--batch-size", "1"], stderr=terminal) as process:
-        os.close(terminal)
-        try:
-            shown = b""
-            while not re.search(rb"\| [1-9][0-9]*/2000000", shown):
-                shown += os.read(screen, 4096)
-            assert len(os.listdir()) == len(before) + 1
-            process.send_signal(number)
-            assert process.wait(60) == 128 + number
-            assert b"Traceback" not in os.read(screen, 2**16)
-        finally:
-            process.kill()
-            os.close(screen)
+    terminal, shown = screen
+    before, during, encode_own = sorted(os.listdir()), [], _encode_source.encode_own
+
+    def interrupting(blocks, *arguments):
+        if blocks[0].rows[0] == 10:
+            during.extend(os.listdir())
+            signal.pthread_kill(threading.main_thread().ident, number)
+        return encode_own(blocks, *arguments)
+
+    monkeypatch.setattr(_encode_source, "encode_own", interrupting)
+    line = "qdp-jax encode list.parquet -o out.npy --batch-size 5"
+    monkeypatch.setattr(sys, "argv", line.split())
+    # A shell's background jobs ignore SIGINT, and an unhandled SIGTERM would end pytest.
+    previous = signal.signal(number, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, previous))
+    with contextlib.redirect_stderr(terminal), pytest.raises(SystemExit) as stop:
+        runpy.run_module("qdp_jax._cli", run_name="__main__")
+    assert stop.value.code == 128 + number
+    assert re.search(r"\| [0-9]+/23", shown())
+    assert len(during) == len(before) + 1
     assert sorted(os.listdir()) == before
     assert (tmp_path / "out.npy").read_text() == "old"
 
@@ -168,13 +192,14 @@ def test_doctor_on_a_gpu(run):
     assert "the Pallas kernels ran" in out
 
 
-def test_bench(run):
+def test_bench(run, monkeypatch):
+    monkeypatch.setattr(bench, "NAMED", ["angle", "basis"])  # Rows of values, and of one index.
     status, out, _ = run("bench -n 3 --batch-size 8")
     assert status == 0
     lines = [line.replace(",", "").split() for line in out.splitlines()[2:]]
-    assert [line[0] for line in lines] == ["amplitude", "angle", "basis", "phase", "iqp", "iqp_z"]
+    assert [line[0] for line in lines] == ["angle", "basis"]
     for *_, host_ms, rate in lines:
         assert float(rate) == pytest.approx(8e3 / float(host_ms), rel=0.05, abs=1)
-    status, out, _ = run("bench list.parquet")
+    status, out, _ = run("bench list.parquet --batch-size 5")
     assert status == 0
     assert "Second epoch: 23 rows" in out

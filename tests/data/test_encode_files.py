@@ -43,13 +43,13 @@ def test_a_column_of_basis_indices(tmp_path, name):
 
 
 def test_an_invalid_row_is_named_with_its_file(tmp_path):
-    write(tmp_path, "c.npy", matrix(), "1")
+    write(tmp_path, "c.npy", matrix(21), "1")
     (tmp_path / "2.csv").write_text("1,2,3\n1,nan,3\n")
     with pytest.raises(ValueError, match=r"Row 1 of .*2\.csv .*finite"):
         encode(tmp_path, nulls="fill_zero")
     states = encode(tmp_path, invalid="zero")
-    assert_allclose(states[:23], unit_rows(matrix()), atol=1e-6)
-    assert not states[24].any()
+    assert_allclose(states[:21], unit_rows(matrix(21)), atol=1e-6)
+    assert not states[22].any()
 
 
 def test_columns_and_nulls():
@@ -73,9 +73,9 @@ def test_states_that_cannot_fit(tmp_path):
 
 
 def test_a_file_over_several_devices(tmp_path):
-    sharding = NamedSharding(Mesh(jax.devices("cpu")[:4], "rows"), P("rows"))
-    states = encode(write(tmp_path, "list.parquet", matrix(24)), device=sharding)
+    sharding = NamedSharding(Mesh(jax.devices("cpu")[:2], "rows"), P("rows"))
+    states = encode(write(tmp_path, "list.parquet", matrix(46)), device=sharding)
     assert states.sharding.is_equivalent_to(sharding, 2)
-    assert_allclose(states, unit_rows(matrix(24)), atol=1e-6)
+    assert_allclose(states, unit_rows(matrix(46)), atol=1e-6)
     with pytest.raises(ValueError, match="23 rows do not divide"):
         encode(write(tmp_path, "list.parquet", matrix()), device=sharding)

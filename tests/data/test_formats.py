@@ -1,4 +1,5 @@
 import io
+import pathlib
 import pickle
 import struct
 import zipfile
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from qdp_jax import read
+from qdp_jax._readers import Selection, open_source
 from tests.data import samples
 from tests.data.samples import every_format, matrix, tensor_proto, varint, write
 
@@ -113,6 +115,33 @@ def test_objects_are_never_unpickled(tmp_path, name):
     assert not tripwire.path.exists()
     pickle.loads(pickle.dumps(tripwire))
     assert tripwire.path.exists()
+
+
+def test_versions_of_npy(tmp_path):
+    with open(path := tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array(file, matrix(), version=(3, 0))
+    assert_array_equal(read(path), matrix())
+    path.write_bytes(path.read_bytes().replace(b"NUMPY\x03", b"NUMPY\x04"))
+    with pytest.raises(ValueError, match=r"version 4\.0"):
+        read(path)
+
+
+def test_the_first_version_of_feather_is_named(tmp_path):
+    (path := tmp_path / "a.feather").write_bytes(b"FEA1" + bytes(64) + b"FEA1")
+    with pytest.raises(ValueError, match="Feather version 1"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["list.arrow", "c.npy", "x.pt"])
+def test_only_large_blocks_keep_a_mapping(tmp_path, name):
+    if not (maps := pathlib.Path("/proc/self/maps")).exists():
+        pytest.skip("needs Linux")
+    for width, is_mapped in [(3, False), (2**11, True)]:
+        path = write(tmp_path, name, matrix(10, width), str(width))
+        source = open_source(path, Selection())
+        blocks = list(source.blocks())
+        assert (str(path) in maps.read_text()) == is_mapped
+        assert_array_equal(np.vstack([block.features for block in blocks]), matrix(10, width))
 
 
 def test_text_arrays_are_refused(tmp_path):

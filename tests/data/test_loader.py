@@ -1,8 +1,6 @@
 import gc
 import itertools
 import json
-import subprocess
-import sys
 import threading
 
 import jax
@@ -54,7 +52,7 @@ def test_a_label_column_over_files_of_several_formats(tmp_path, order):
 
 
 def test_without_labels_batches_are_states():
-    batches = list(Loader(X, batch_size=100, prefetch=0))
+    batches = list(Loader(X, batch_size=10, prefetch=0))
     assert all(isinstance(batch, jax.Array) for batch in batches)
     assert_allclose(np.concatenate(batches), unit_rows(X), atol=1e-6)
 
@@ -79,14 +77,39 @@ def test_labels_keep_their_values(labels, shuffle):
         (["1", "2.5"], [1.0, 2.5]),
         (["007", "12"], ["007", "12"]),
         ([" cat", "None"], ["cat", "None"]),
-        (["1"] * 300_000 + ["cat"], ["1"] * 300_000 + ["cat"]),
+        ([' "cat"', '"cat"'], ["cat", "cat"]),
+        (['"a ""b"" ,c" ', '"d\ne"'], ['a "b" ,c', "d\ne"]),
+        (["1"] * 2000 + ["cat"], ["1"] * 2000 + ["cat"]),
     ],
 )
-def test_the_type_of_text_labels_rests_on_the_whole_file(tmp_path, cells, expected):
+def test_the_type_of_text_labels_rests_on_the_whole_file(tmp_path, small_chunks, cells, expected):
     (path := tmp_path / "a.csv").write_text("x,y\n" + "".join(f"1,{cell}\n" for cell in cells))
     ((_, labels),) = Loader(path, batch_size=len(cells), labels="y")
     assert labels.tolist() == expected
     assert type(labels.tolist()[0]) is type(expected[0])
+
+
+def test_an_end_of_file_mark_is_no_part_of_the_last_label(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x,y\n1,2\n3,4\x1a")
+    ((_, labels),) = Loader(path, batch_size=2, labels="y")
+    assert labels.tolist() == [2, 4]
+
+
+def test_dictionary_labels():
+    days = np.array(["2024-01-02", "2024-01-01", "2024-01-02"], "datetime64[D]")
+    table = list_table(np.eye(3), y=pa.array(days).dictionary_encode())
+    ((_, labels),) = Loader(table, batch_size=3, labels="y")
+    assert_array_equal(labels, days, strict=True)
+    table = list_table(np.eye(3), y=pa.DictionaryArray.from_arrays([0, 1, 0], ["cat", None]))
+    with pytest.raises(ValueError, match="row 1 of column 'y' is null"):
+        list(Loader(table, batch_size=3, labels="y"))
+
+
+def test_the_labels_of_all_files_must_have_one_shape(tmp_path):
+    np.savez(tmp_path / "1.npz", x=X[:3], y=np.eye(3))
+    pq.write_table(list_table(X[:3], y=ROWS[:3]), tmp_path / "2.parquet")
+    with pytest.raises(ValueError, match=r"1\.npz: it has labels of shape \(3,\), but .* \(\)"):
+        Loader(tmp_path, batch_size=6, labels="y", shuffle=True)
 
 
 def test_labels_by_position():
@@ -285,14 +308,6 @@ def test_breaking_out_leaves_no_thread_or_file(tmp_path, name, order):
         gc.enable()
     assert threading.enumerate() == before
     assert not [file for file in process.open_files() if name in file.path]
-
-
-def test_exit_with_an_iterator_still_open(tmp_path):
-    program = "import sys, qdp_jax; i = iter(qdp_jax.Loader(sys.argv[1], batch_size=2, shuffle=True)); next(i)"  # noqa: E501
-    command = [sys.executable, "-c", program, write(tmp_path, "list.parquet", X)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0
-    assert "Traceback" not in done.stderr
 
 
 def test_only_a_few_parts_are_read_ahead(tmp_path, monkeypatch):

@@ -25,20 +25,23 @@ def sharding(*spec):
 
 
 @every_order
-@pytest.mark.parametrize("spec", [(("a", "b"),), ("b",), (), ("a", "b")], ids=str)
-def test_sharded_batches_equal_unsharded_ones(order, spec):
-    keywords = {"batch_size": 8, "labels": ROWS, "drop_last": True, **order}
+@pytest.mark.parametrize(
+    ("spec", "size"), [((("a", "b"),), 8), (("b",), 4), ((), 2), (("a", "b"), 8)], ids=str
+)
+def test_sharded_batches_equal_unsharded_ones(order, spec, size):
+    # Two rows to a device wherever that can be, since each shape is compiled for each device.
+    keywords = {"batch_size": size, "labels": ROWS, "drop_last": True, **order}
     batches = list(Loader(X, device=sharding(*spec), **keywords))
     assert all(states.sharding.is_equivalent_to(sharding(*spec), 2) for states, _ in batches)
     assert rows_of(batches, X) == rows_of(Loader(X, **keywords), X)
 
 
-@pytest.mark.parametrize("spec", [("a",), ("a", "b")], ids=str)
-def test_a_last_batch_that_does_not_divide_loses_no_row(spec):
-    with pytest.warns(UserWarning, match="last batch, of 3 rows"):
-        loader = Loader(X, batch_size=8, labels=ROWS, device=sharding(*spec))
+@pytest.mark.parametrize(("spec", "rows"), [((("a", "b"),), 42), (("a", "b"), 43)], ids=str)
+def test_a_last_batch_that_does_not_divide_loses_no_row(spec, rows):
+    with pytest.warns(UserWarning, match=f"last batch, of {rows - 40} rows"):
+        loader = Loader(X[:rows], batch_size=8, labels=ROWS[:rows], device=sharding(*spec))
     batches = list(loader)
-    assert rows_of(batches, X) == ROWS.tolist()
+    assert rows_of(batches, X) == ROWS[:rows].tolist()
     assert batches[-1][0].sharding.is_equivalent_to(sharding(None, *spec[1:]), 2)
 
 
@@ -47,25 +50,25 @@ def test_the_batch_size_must_divide():
         Loader(X, batch_size=7, device=sharding("a"))
 
 
-@pytest.mark.parametrize("spec", [("a",), ("a", "b")], ids=str)
-def test_an_invalid_row_of_a_later_shard_is_named(spec):
+@pytest.mark.parametrize(("spec", "size"), [(("a",), 4), (("a", "b"), 8)], ids=str)
+def test_an_invalid_row_of_a_later_shard_is_named(spec, size):
     x = np.where(ROWS[:, None] == 14, 0, X)
     with pytest.raises(ValueError, match="Row 14 has no valid state"):
-        list(Loader(x, batch_size=8, drop_last=True, device=sharding(*spec)))
+        list(Loader(x, batch_size=size, drop_last=True, device=sharding(*spec)))
 
 
 def test_inside_a_mesh_context():
     with jax.set_mesh(sharding().mesh):
-        loader = Loader(X[:40], batch_size=8, labels=ROWS[:40], prefetch=0, device=sharding("a"))
+        loader = Loader(X[:40], batch_size=4, labels=ROWS[:40], prefetch=0, device=sharding("a"))
         assert rows_of(loader, X) == ROWS[:40].tolist()
 
 
 PROCESS = """
-import json, sys, warnings
+import json, pathlib, sys
 import jax, numpy as np, pyarrow.parquet as pq, qdp_jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
-address, index, path = sys.argv[1:]
+address, index, path, short = sys.argv[1:]
 jax.distributed.initialize(
     address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
 )
@@ -87,14 +90,19 @@ def epoch(**keywords):
 
 report = {"ordered": epoch(), "groups": sorted(groups)}
 report["shuffled"] = epoch(shuffle=True, shuffle_buffer=16)
-report["encoded"] = held(qdp_jax.encode(path, columns="x", device=sharding))
-print(json.dumps(report))
+report["encoded"] = held(qdp_jax.encode(short, device=sharding))
+pathlib.Path(f"{path}.{index}").write_text(json.dumps(report))
+
+# An iterator that is still open must neither hold up the exit nor spoil it.
+left_open = iter(qdp_jax.Loader(path, batch_size=2, labels="y", shuffle=True))
+next(left_open)
 """
 
 
-def test_two_processes_see_every_row_exactly_once(tmp_path):
-    x, path = matrix(44, 4), tmp_path / "a.parquet"
+def test_two_processes_see_every_row_once_and_exit_cleanly(tmp_path):
+    x, path, short = matrix(44, 4), tmp_path / "a.parquet", tmp_path / "one_batch.parquet"
     pq.write_table(list_table(x, y=np.arange(44)), path, row_group_size=2)
+    pq.write_table(list_table(x[:8]), short, row_group_size=3)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -103,9 +111,11 @@ def test_two_processes_see_every_row_exactly_once(tmp_path):
     environment["JAX_CPU_COLLECTIVES_IMPLEMENTATION"] = "gloo"
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", PROCESS, address, str(index), path],
+            [sys.executable, "-c", PROCESS, address, str(index), path, short],
             env=environment,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
         )
         for index in range(2)
     ]
@@ -114,8 +124,9 @@ def test_two_processes_see_every_row_exactly_once(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
-    reports = [json.loads(output.splitlines()[-1]) for output in outputs]
+    assert [process.returncode for process in processes] == [0, 0], "".join(outputs)
+    assert "Traceback" not in "".join(outputs)
+    reports = [json.loads((tmp_path / f"a.parquet.{index}").read_text()) for index in range(2)]
 
     for name, keywords in [("ordered", {}), ("shuffled", {"shuffle": True, "shuffle_buffer": 16})]:
         rows = []
@@ -127,4 +138,4 @@ def test_two_processes_see_every_row_exactly_once(tmp_path):
         assert sorted(rows) == list(range(44))
         assert rows == rows_of(Loader(path, batch_size=8, labels="y", **keywords), x)
     assert sorted(reports[0]["groups"] + reports[1]["groups"]) == list(range(22))
-    assert_allclose(reports[0]["encoded"] + reports[1]["encoded"], unit_rows(x), atol=1e-6)
+    assert_allclose(reports[0]["encoded"] + reports[1]["encoded"], unit_rows(x[:8]), atol=1e-6)

@@ -52,6 +52,30 @@ def test_missing_files(tmp_path, name):
         read(tmp_path / name)
 
 
+@pytest.mark.parametrize("pattern", ["", "*.parquet"])
+def test_a_broken_link_is_not_passed_over(folder, pattern):
+    (folder / "notes.txt").symlink_to("gone")
+    assert_array_equal(read(folder / pattern), X)
+    (folder / "part-12.parquet").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"part-12\.parquet: it is a broken link"):
+        read(folder / pattern)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet"])
+def test_a_link_back_up_the_tree_repeats_no_row(folder, pattern):
+    (folder / "inner").mkdir()
+    (folder / "inner" / "up").symlink_to(folder)
+    assert_array_equal(read(folder / pattern), X)
+
+
+def test_the_parent_of_a_linked_folder(tmp_path):
+    (tmp_path / "real" / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    write(tmp_path / "real", "c.npy", X)
+    write(tmp_path, "c.npy", -X)
+    assert_array_equal(read(tmp_path / "link" / ".." / "c.npy"), X)
+
+
 def test_unknown_suffixes_schemes_and_types(tmp_path):
     (tmp_path / "a.xlsx").write_text("1")
     with pytest.raises(ValueError, match=r"a\.xlsx: .*\.csv.*\.parquet"):

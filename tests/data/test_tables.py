@@ -132,6 +132,17 @@ def test_lists_that_are_all_null_have_no_width(stored):
         read(stored({"x": pa.array([None] * 3, LIST_TYPES[0])}), nulls="fill_zero")
 
 
+def test_an_empty_first_list_is_named(stored):
+    with pytest.raises(ValueError, match="first list in column 'x' is empty"):
+        read(stored({"x": [[], [1, 2]]}))
+
+
+def test_the_fields_of_a_struct_are_columns():
+    rows = pa.array([{"a": 1, "b": 2}, None, {"a": 3, "b": 4}])
+    for data in (rows[1:], pa.chunked_array([rows[1:2], rows[2:]])):
+        assert read(data, nulls="fill_zero").tolist() == [[0, 0], [3, 4]]
+
+
 def test_other_pyarrow_objects():
     x = matrix()
     table = list_table(x)
@@ -160,6 +171,33 @@ def test_pandas_frames():
         read(frame)
     images = matrix(3, 4).reshape(3, 2, 2)
     assert_array_equal(read(pd.Series(list(images))), matrix(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([1, np.nan, None], [[1], [np.nan], [0]]),
+        ([None, [1.0, np.nan]], [[0, 0], [1, np.nan]]),
+        ([None, np.array([[1.0], [np.nan]])], [[0, 0], [1, np.nan]]),
+    ],
+)
+def test_nan_among_pandas_objects_is_not_null(cells, expected):
+    pd = pytest.importorskip("pandas")
+    frame = pd.Series(cells, dtype=object).to_frame()
+    assert_array_equal(read(frame, nulls="fill_zero"), expected)
+
+
+def test_pandas_images_must_have_one_shape():
+    pd = pytest.importorskip("pandas")
+    with pytest.raises(ValueError, match=r"row 1 .* is ragged"):
+        read(pd.Series([np.ones((2, 3)), np.ones((3, 2))]))
+
+
+def test_pandas_columns_that_pyarrow_does_not_take():
+    pd = pytest.importorskip("pandas")
+    swapped, sparse = np.array([1.5, 2], ">f4"), pd.arrays.SparseArray([0, 3])
+    frame = pd.DataFrame({"a": swapped, "b": sparse, "long": np.ones(2, np.longdouble)})
+    assert read(frame, columns=["a", "b"]).tolist() == [[1.5, 0], [2, 3]]
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ AS_PEOPLE_SAVE = {
     "pandas index": ",a,b,c\n0,1.5,-2,300\n1,4,0.25,6\n",
     "pandas index and numbered columns": ",0,1,2\n0,1.5,-2,300\n1,4,0.25,6\n",
     "R row names": '"","a","b","c"\n"x",1.5,-2,300\n"y",4,0.25,6\n',
+    "pandas index, saved twice": ",Unnamed: 0,a,b,c\n0,0,1.5,-2,300\n1,1,4,0.25,6\n",
     "end-of-file mark": CLEAN + "\x1a",
 }
 
@@ -72,6 +73,7 @@ def test_files_as_people_save_them(saved, form):
         ("1,2\n3,4\n", [[1, 2], [3, 4]]),
         ("0,1\n1,0\n", [[0, 1], [1, 0]]),
         ("7", [[7]]),
+        ("1\n2\n\x1a", [[1], [2]]),
         ("x\n 1 \n2\n\n\n", [[1], [2]]),
         ("Title\n\nx\n1\n", [[1]]),
         ("a,b\nTrue,FALSE\n", [[1, 0]]),
@@ -100,6 +102,11 @@ def test_small_files(saved, content, expected):
         ("a,b\n1,2\n3,\n", "row 1 of column 'b' is null"),
         ("a,b\n1,2\n,\n3,4\n", "row 1 of column 'a' is null"),
         ("x\n1\n\n3\n", "row 1 of column 'x' is null"),
+        ('""\n1\n2\n', "row 0 of column '#0' is null"),
+        (",,cat\n1,2,dog\n", "line 1 is ambiguous.*row of nulls"),
+        ("a,cat,,\nb,dog,1,2\n", "line 1 is ambiguous.*row of nulls"),
+        ("id,0,1\na,0.5,0.25\n", "line 1 is ambiguous.*pandas"),
+        ("label,pixels\n0,70 80 82\n1,15 3 200\n", r"'pixels' \(string\)"),
         ("a,b\n1,cat\n2,dog\n", r"'b' \(string\), 'a' \(double\)"),
         ("1,x,3\n4,5,6\n7,8,9\n", "line 1 is ambiguous.*'x' in column 1"),
         ("0,1,2\n0.5,0.25,0.125\n", "line 1 is ambiguous.*pandas"),
@@ -131,6 +138,11 @@ def test_naming_a_lone_column_settles_its_decimal_commas(saved):
         read(saved("a,b\n1,2,3\n4,5,6\n"), columns="a")
 
 
+def test_numbers_inside_a_cell_do_not_decide_the_delimiter(saved):
+    path = saved("x\tids\n1\t11,22,33\n2\t44,55,66\n")
+    assert read(path, columns="x").tolist() == [[1], [2]]
+
+
 def test_nan_is_not_a_null(saved):
     path = saved("a,b\nnan,\nNA,2\n")
     assert_array_equal(read(path, nulls="fill_zero"), [[np.nan, 0], [0, 2]])
@@ -143,24 +155,24 @@ def test_an_open_quote_cannot_swallow_rows(saved):
 
 
 @pytest.mark.parametrize("last", ["0.5", "0,5"])
-def test_a_fraction_after_many_blocks_of_integers(saved, last):
-    x = read(saved("a;b\n" + "1234567;7654321\n" * 200_000 + f"{last};2\n"))
-    assert_array_equal(x, [[1234567, 7654321]] * 200_000 + [[0.5, 2]])
+def test_a_fraction_after_many_blocks_of_integers(saved, small_chunks, last):
+    x = read(saved("a;b\n" + "1234567;7654321\n" * 500 + f"{last};2\n"))
+    assert_array_equal(x, [[1234567, 7654321]] * 500 + [[0.5, 2]])
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.csv.gz"])
-def test_many_chunks_with_quoted_line_breaks(saved, name):
+def test_many_chunks_with_quoted_line_breaks(saved, small_chunks, name):
     note = '"' + "é, \r\n" * 20 + '"'
-    content = "i,note\r\n" + "".join(f"{i},{note}\r\n" for i in range(25_000))
+    content = "i,note\r\n" + "".join(f"{i},{note}\r\n" for i in range(200))
     pack = gzip.compress if name.endswith("gz") else bytes
     path = saved(pack(content.encode("utf-16")), name)
-    assert_array_equal(read(path, columns="i")[:, 0], np.arange(25_000))
-    with pytest.raises(ValueError, match=r"row 25000 \(line 525002\) is ragged"):
+    assert_array_equal(read(path, columns="i")[:, 0], np.arange(200))
+    with pytest.raises(ValueError, match=r"row 200 \(line 4202\) is ragged"):
         read(saved(pack((content + "1,2,3\n").encode()), name), columns="i")
 
 
 def test_very_wide_rows(saved):
-    x = matrix(2, 2**14)
+    x = matrix(2, 2**13)  # A line is longer than the longest cell that `csv` takes.
     assert_array_equal(read(saved(bz2.compress(text(x).encode()), "t.csv.bz2")), x)
 
 

@@ -18,7 +18,12 @@ class _Arrow(tables.TableReader):
     def __init__(self, file: File, selection: Selection) -> None:
         self._file = file
         with file.open(mapped=True) as handle:
-            self._is_stream = handle.read_at(len(_MAGIC), 0) != _MAGIC
+            magic = handle.read_at(len(_MAGIC), 0)
+            if magic.startswith(b"FEA1"):
+                raise Refusal(
+                    "it is in Feather version 1, which is not Arrow. Save it as version 2."
+                )
+            self._is_stream = magic != _MAGIC
             if self._is_stream:
                 handle.seek(0)
                 stream = pa.ipc.open_stream(handle)

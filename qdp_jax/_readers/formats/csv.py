@@ -5,6 +5,7 @@ of the labels rest on all of it. Chunks of an uncompressed file then decode in p
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
@@ -19,7 +20,9 @@ from qdp_jax._readers.text import cells, layout, numbers
 
 SUFFIXES = tuple(kind + end for kind in (".csv", ".tsv") for end in ("", *cells.COMPRESSIONS))
 
-_INDEX_NAMES = ("", "Unnamed: 0")  # What pandas and R call a saved index.
+# pandas and R leave a saved index unnamed. Read back and saved again, it has this name.
+_OLD_INDEX = re.compile(r"Unnamed: 0(\.[0-9]+)*")
+_MIN_CHUNK = 2**20
 
 
 class _Survey(NamedTuple):
@@ -56,7 +59,7 @@ class _Csv(Reader):
         self._as_sample = self._splitter.conversion({self._features[0]: pa.string()} | label)
         # Each column of each chunk has a fixed cost. Chunks are also what a loader shuffles, so
         # saved states depend on this size.
-        self._chunk_size = min(max(2**20, 2**10 * len(names)), 2**26)
+        self._chunk_size = min(max(_MIN_CHUNK, 2**10 * len(names)), 2**26)
 
         surveys = self._survey()
         while surveys and not surveys[-1].filled_rows:
@@ -184,7 +187,7 @@ class _Csv(Reader):
             column = numbers.trim(column)
             bad, reason = numbers.is_null(column), tables.NULL_LABEL
         else:
-            column = pc.utf8_trim_whitespace(column)
+            column = pc.utf8_trim_whitespace(cells.unquoted(column))
             bad, reason = np.asarray(pc.equal(column, "")), tables.NULL_LABEL
             if not bad.any():
                 bad = np.asarray(pc.match_substring(column, "\N{REPLACEMENT CHARACTER}"))
@@ -207,7 +210,7 @@ def _first_lines(text: TextIO) -> list[str]:
     """Enough lines to get past a title, but only a few of a very wide table."""
     lines, size = [], 0
     while line := cells.read_line(text):
-        lines.append(line.removesuffix("\x1a"))
+        lines.append(line.removesuffix(cells.END_OF_FILE))
         size += len(line)
         if size > (2**16 if len(lines) >= 32 else 2**20) and len(lines) >= 8:
             break
@@ -220,5 +223,6 @@ def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int 
         pa.float64() if is_numeric or selection.columns else pa.string()
         for is_numeric in found.is_numeric
     ]
-    index = [0] if found.names[0] in _INDEX_NAMES else []
+    index = [i for i, name in enumerate(found.names) if _OLD_INDEX.fullmatch(name)]
+    index += [] if found.names[0] else [0]
     return tables.choose(found.names, types, selection, index)

@@ -12,6 +12,12 @@ from qdp_jax._readers.reader import Reader, Refusal, Selection
 
 SUFFIXES = (".npy",)
 
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,  # It differs only in the names of records' fields.
+}
+
 
 def open_file(file: File, selection: Selection) -> Reader:
     with file.open() as handle:
@@ -40,12 +46,13 @@ def open_file(file: File, selection: Selection) -> Reader:
 
 def read_header(handle: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
     """The shape, order and type of an array, checked against the `size` of its file."""
-    major, _ = np.lib.format.read_magic(handle)
-    parse = (
-        np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    )
+    major, minor = np.lib.format.read_magic(handle)
+    if (major, minor) not in _HEADER_READERS:
+        raise Refusal(
+            f"it is of version {major}.{minor} of NumPy's format, and 1.0 to 3.0 are known."
+        )
     try:
-        shape, is_fortran, dtype = parse(handle)
+        shape, is_fortran, dtype = _HEADER_READERS[major, minor](handle)
     except (tokenize.TokenError, SyntaxError, TypeError) as error:
         raise Refusal("its header is corrupt.") from error
     if dtype.hasobject:

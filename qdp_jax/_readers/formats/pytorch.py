@@ -5,11 +5,12 @@ import io
 import pickle
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._readers.arrays import from_array, from_named_arrays
 from qdp_jax._readers.files import File
-from qdp_jax._readers.reader import Reader, Refusal, Selection, check_fits_memory
+from qdp_jax._readers.reader import MIN_MAPPED_BYTES, Reader, Refusal, Selection, check_fits_memory
 
 SUFFIXES = (".pt", ".pth")
 
@@ -22,7 +23,8 @@ def open_file(file: File, selection: Selection) -> Reader:
 
     source: Any = file.path
     with file.open() as handle:
-        is_mapped = file.is_local and handle.read_at(2, 0) == b"PK"  # The older format is no zip.
+        is_zip = handle.read_at(2, 0) == b"PK"  # The older format cannot be mapped.
+        is_mapped = is_zip and file.is_local and file.size >= MIN_MAPPED_BYTES
         if not is_mapped:
             check_fits_memory(file.size, "loading it")
             source = io.BytesIO(handle.read_at(file.size, 0))
@@ -44,7 +46,6 @@ def open_file(file: File, selection: Selection) -> Reader:
 
 
 def _array(tensor: Any) -> np.ndarray:
-    import jax.numpy as jnp
     import torch
 
     if not isinstance(tensor, torch.Tensor):

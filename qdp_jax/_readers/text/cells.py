@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping
 from typing import TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from qdp_jax._readers.files import File
 from qdp_jax._readers.reader import Refusal
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+END_OF_FILE = "\x1a"  # As DOS marks it.
 MAX_LINE = 2**28
 _MAX_QUOTED = 2**17  # The longest cell that Python's csv module takes.
 
@@ -62,7 +64,16 @@ def read_chunk(text: TextIO, size: int) -> str:
     while is_quoted and extra < _MAX_QUOTED and (line := read_line(text)):
         pieces.append(line)
         is_quoted, extra = (is_quoted + line.count('"')) % 2, extra + len(line)
-    return "".join(pieces)
+    return "".join(pieces).removesuffix(END_OF_FILE)
+
+
+def unquoted(cells: pa.Array) -> pa.Array:
+    """Takes off the quotes that pyarrow leaves around a cell with a space in front of it."""
+    has_quotes = pc.match_substring_regex(cells, '^ +".*" *$')
+    if not has_quotes.true_count:
+        return cells
+    inside = pc.replace_substring_regex(cells, '^ +"(.*)" *$', r"\1")
+    return pc.if_else(has_quotes, pc.replace_substring(inside, '""', '"'), cells)
 
 
 class Splitter:
@@ -100,13 +111,14 @@ class Splitter:
 
     def split(self, chunk: str) -> list[pa.Array]:
         """All columns of any chunk, as strings."""
-        chunk = chunk.removesuffix("\x1a")  # The end-of-file mark of DOS.
         batch = self.convert(chunk, self._as_text)
         return self._split_untidy(chunk) if batch is None else batch.columns
 
     def _split_untidy(self, chunk: str) -> list[pa.Array]:
         """Allows lines of spaces and delimiters at the ends of rows, and finds a ragged row."""
-        chunk = re.sub(f'" +(?=[{self._delimiter}\n])', '"', chunk)
+        if '" ' in chunk:  # csv refuses spaces after a quoted cell. Those inside it must stay.
+            ends, cell = f"{self._delimiter}\n", '"[^"]*(?:""[^"]*)*"'
+            chunk = re.sub(rf"(?<![^{ends}])( *{cell})(?: +(?![^{ends}]))?", r"\1", chunk)
         reader = csv.reader(
             io.StringIO(chunk), delimiter=self._delimiter, skipinitialspace=True, strict=True
         )

@@ -84,6 +84,8 @@ def _find(
         raise _misfit(header, body[0])
     if header is None:
         header = _header_above(above, width, is_numeric)
+        if first is not None and above:
+            _check_not_nulls(header or above[-1], cell_count, is_numeric)
     if header is None and first is not None:
         following = next((record for record in written if record.line > first.line), None)
         header = _numbered_header(first, following)
@@ -98,8 +100,11 @@ def _find(
         raise Refusal(f"line {written[0].line} and those after it hold no row of numbers.")
     _check_headerless(lines, delimiter, above, body, is_tsv)
     # Empty cells at the very top are a row of nulls, but under a title they are only a gap.
-    is_titled = any(record.filled for record in above)
-    top = first if is_titled or width == 1 else next(r for r in records if len(r.cells) > 1)
+    top = first
+    if not any(record.filled for record in above):
+        top = next(
+            r for r in records if len(r.cells) > 1 or (r.cells and lines[r.line - 1].strip())
+        )
     return Layout(delimiter, top.line - 1, [f"#{i}" for i in range(width)], is_numeric)
 
 
@@ -113,7 +118,22 @@ def _split(lines: Sequence[str]) -> tuple[str, list[_Record]]:
     if declared := re.fullmatch(r'"?sep=([\t;,| ])"?[\t;,|]*\s*', lines[0] if lines else ""):
         return declared[1], _records(["\n", *lines[1:]], declared[1])
     splits = {mark: _records(lines, mark) for mark in _DELIMITERS if counts[mark] or mark == ","}
-    return max(splits.items(), key=lambda split: _score(*split))
+    best = max(splits, key=lambda mark: _score(mark, splits[mark]))
+    # Spaces or commas may instead part a list inside one cell, which only the header shows.
+    written = (record for record in splits[best] if record.filled and not record.is_comment)
+    first = next((record for record in written if any(map(is_value, record.cells))), None)
+    if first is not None and first.line > 1 and not _is_even(splits[best], first.line - 1):
+        stronger = itertools.takewhile(lambda mark: mark != best, splits)
+        best = next((mark for mark in stronger if _is_even(splits[mark], first.line - 1)), best)
+    return best, splits[best]
+
+
+def _is_even(records: list[_Record], line: int) -> bool:
+    """Whether a line has several cells, and each row after it has as many."""
+    rest = [record for record in records if record.last_line >= line]
+    if not rest or len(rest[0].filled) < 2 or rest[0].is_comment:
+        return False
+    return all(len(record.cells) == len(rest[0].cells) for record in rest if record.filled)
 
 
 def _score(delimiter: str, records: list[_Record]) -> int:
@@ -187,6 +207,16 @@ def _header_above(above: list[_Record], width: int, is_numeric: list[bool]) -> _
     )
 
 
+def _check_not_nulls(record: _Record, cell_count: int, is_numeric: list[bool]) -> None:
+    """Refuses a title or header that has words only where the rows have words too."""
+    fits = record.filled and len(record.cells) == cell_count and not record.is_comment
+    if fits and any(is_numeric) and not any(itertools.compress(record.cells, is_numeric)):
+        raise Refusal(
+            f"line {record.line} is ambiguous: it could be a row of nulls. If it is, write one of "
+            f"them as NA. {_NAME_A_COLUMN} If it is a title, put an empty line after it."
+        )
+
+
 def _is_filled(record: _Record) -> bool:
     return bool(record.filled)
 
@@ -194,13 +224,14 @@ def _is_filled(record: _Record) -> bool:
 def _numbered_header(first: _Record, following: _Record | None) -> _Record | None:
     """pandas calls unnamed columns 0, 1, 2 and so on, which looks like a row."""
     cells = first.cells[: first.extent]
-    has_index = not cells[0]
-    numbers = list(itertools.takewhile(is_value, cells[has_index:]))
+    start = next(i for i, cell in enumerate(cells) if is_value(cell))
+    numbers = list(itertools.takewhile(is_value, cells[start:]))
     if following is None or not numbers or numbers != [str(i) for i in range(len(numbers))]:
         return None
-    if has_index:
+    if cells[:start] == [""]:  # An unnamed index.
         return first if following.cells[0] else None
-    has_decimals = all(re.search("[.,eE]", cell) for cell in following.cells[: len(numbers)])
+    below = following.cells[start : start + len(numbers)]
+    has_decimals = all(re.search("[.,eE]", cell) for cell in below)
     if len(numbers) > 2 or has_decimals:
         raise Refusal(
             f"line {first.line} is ambiguous: it counts up from 0, as a header written by pandas "
