@@ -89,7 +89,8 @@ class Fidelities(RowOp):
 
         blank = jnp.zeros((len(x), len(y)), self.form.real)
         matrix, _ = jax.lax.scan(write, blank, jnp.array(corners, np.int32))
-        return jnp.where(jnp.tri(len(x), dtype=bool), matrix.T, matrix) if symmetric else matrix
+        # As one `where`, this takes JAX 0.10.2 minutes to compile for some CPUs.
+        return jnp.triu(matrix) + jnp.triu(matrix, 1).T if symmetric else matrix
 
 
 def _cut(rows: int, most: int) -> tuple[int, list[int]]:

@@ -55,6 +55,11 @@ def test_product_state_and_complex_amplitudes(x64):
     close(fidelity_kernel(x[:, :, 0]), overlaps(states, states), atol=1e-13)
 
 
+def test_a_matrix_large_enough_to_be_mirrored():
+    x = oracle.sample("angle", 3, (1797,))
+    close(fidelity_kernel(x, encoding="angle"), overlaps(oracle.angle(x), oracle.angle(x)))
+
+
 def test_hundreds_of_qubits():
     x = oracle.sample("angle", 300, (1,), size=100) + oracle.sample("angle", 300, (6,), size=0.03)
     expected = np.prod(np.cos(x[:, None].astype(float) - x[None]) ** 2, -1)
