@@ -21,6 +21,24 @@ def wall_ms(call: Callable[[], Any], rounds: int = 7) -> float:
     return 1e3 * statistics.median(times[1:])
 
 
+def back_to_back_ms(
+    calls: Mapping[str, Callable[[], Any]], count: int, rounds: int, wait: Callable[[Any], Any]
+) -> dict[str, float]:
+    """Times rounds of `count` calls, after which it `wait`s for the last result.
+
+    The calls take their rounds in turn, so that all see the same machine.
+    """
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for _ in range(1 + rounds):
+        for label, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(count - 1):
+                call()
+            wait(call())
+            times[label].append(1e3 * (time.perf_counter() - start) / count)
+    return {label: statistics.median(ms[1:]) for label, ms in times.items()}
+
+
 def device_ms(calls: Mapping[Any, Callable[[], Any]], rounds: int = 7) -> dict[Any, float]:
     """Times the GPU work of each call by the device's own clock, through JAX's profiler.
 

@@ -7,18 +7,19 @@ host. Needs a GPU and PyTorch; Mahout is timed where `qumat-qdp` is installed.
 
 import functools
 import importlib.util
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import qdp_jax.compat.qumat as drop_in
+from benchmarks.timing import back_to_back_ms
 from tests import oracle
 
-_ROUNDS = 7
+# Rows, calls between synchronisations, and rounds. Mahout is slower just after a synchronisation,
+# so long rounds show it at its best.
+_SETTINGS = [(64, 10, 31), (64, 200, 7), (2048, 10, 5)]
 
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
@@ -31,7 +32,7 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
     if importlib.util.find_spec("qumat_qdp"):
         engines["mahout"] = importlib.import_module("qumat_qdp").QdpEngine()
     qubits = 6 if quick else 16
-    for rows in (4,) if quick else (64, 2048):
+    for rows, count, rounds in [(4, 2, 1)] if quick else _SETTINGS:
         for name in oracle.ENCODINGS:
             x = oracle.sample(name, qubits, (rows,))
             expected = oracle.state(name, x[[0, -1]], qubits)
@@ -44,11 +45,12 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
                 error = oracle.error(calls[label]()[[0, -1]].cpu().numpy(), expected)
                 if not error < 5e-6:
                     raise AssertionError(f"{label} is off by {error} for {name}.")
-            times = _alternating_ms(calls, torch.cuda.synchronize)
+            times = back_to_back_ms(calls, count, rounds, lambda _: torch.cuda.synchronize())
             yield {
                 "encoding": name,
                 "qubits": qubits,
                 "rows": rows,
+                "calls a round": count,
                 **{f"{label} ms": ms for label, ms in times.items()},
                 "speed-up": times["mahout"] / times["qdp_jax"] if "mahout" in times else None,
             }
@@ -62,17 +64,3 @@ def _for_mahout(name: str, tensor: Any) -> Any:
 
 def _encode(torch: Any, engine: Any, data: Any, qubits: int, name: str) -> Any:
     return torch.from_dlpack(engine.encode(data, qubits, name.replace("_", "-")))
-
-
-def _alternating_ms(calls: dict[str, Callable[[], Any]], wait: Callable) -> dict[str, float]:
-    """Medians over rounds of about 20 ms, taken in turn so that all see the same machine."""
-    times: dict[str, list[float]] = {label: [] for label in calls}
-    for _ in range(_ROUNDS + 1):
-        for label, call in calls.items():
-            count, start = 0, time.perf_counter()
-            while time.perf_counter() - start < 0.02:
-                call()
-                count += 1
-            wait()
-            times[label].append(1e3 * (time.perf_counter() - start) / count)
-    return {label: statistics.median(ms[1:]) for label, ms in times.items()}

@@ -33,9 +33,8 @@ class Case:
     def __post_init__(self) -> None:
         self.dtype = "complex128" if self.is_wide else "complex64"
         self.count = max(self.out_bytes // np.dtype(self.dtype).itemsize >> self.qubits, 1)
-        self.has_peers = self.name in oracle.ENCODINGS and (
-            self.qubits in HEADLINE_QUBITS or self.width > 0
-        )
+        is_headline = self.qubits in HEADLINE_QUBITS or self.width > 0
+        self.has_peers = self.name in oracle.ENCODINGS and is_headline and not self.is_wide
         self.compiled: dict[str, Any] = {}
         self.compile_s: float | None = None
 
@@ -56,7 +55,7 @@ class Case:
 
     def calls(self) -> dict[str, Callable[[], Any]]:
         calls = {who: functools.partial(self._run, who) for who in self.compiled}
-        if self.has_peers and has_mahout() and (self.name == "iqp" or not self.is_wide):
+        if has_mahout() and (self.has_peers or (self.name == "iqp" and self.is_wide)):
             calls["Mahout"] = _mahout(self)
         return calls
 
@@ -121,23 +120,19 @@ def _cases(quick: bool) -> list[Case]:
         return [Case("angle", 8, size), Case("iqp", 8, size), Case("phase", 4, size, is_wide=True)]
     if jax.default_backend() != "gpu":
         return [Case(name, 16, size) for name in oracle.ENCODINGS]
+    counts = range(4, 25, 2)
     return [
-        *(Case(name, n, size) for name in oracle.ENCODINGS for n in range(4, 25, 2)),
+        *(Case(name, n, size) for name in (*oracle.ENCODINGS, *cases.PRESETS) for n in counts),
         Case("amplitude", 10, size, 784),
         Case("amplitude", 12, size, 3072),
-        *(Case(name, n, size) for name in cases.PRESETS for n in range(4, 25, 4)),
-        *(
-            Case(name, n, size, is_wide=True)
-            for name in ("amplitude", "angle", "phase", "iqp")
-            for n in range(4, 25, 4)
-        ),
+        *(Case(name, n, size, is_wide=True) for name in oracle.ENCODINGS for n in counts),
     ]
 
 
 def run(quick: bool) -> Iterator[cases.Row]:
     every = _cases(quick)
     cases.in_parallel(Case.load, sorted(every, key=lambda case: -case.qubits))
-    headline = [case for case in every if case.has_peers and not case.is_wide]
+    headline = [case for case in every if case.has_peers]
     for case in headline:
         start = time.perf_counter()
         case.compile("ours")

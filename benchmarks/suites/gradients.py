@@ -1,4 +1,4 @@
-"""Backward passes from 1 GiB of cotangents, and calls on small batches, against plain JAX."""
+"""Backward passes from 1 GiB of cotangents, against plain JAX."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,10 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import cases, plain
-from benchmarks.timing import device_ms, wall_ms
-from tests import oracle
-
-SMALL_CALLS = 200
+from benchmarks.timing import device_ms
 
 
 def run(quick: bool) -> Iterator[cases.Row]:
@@ -26,24 +23,8 @@ def run(quick: bool) -> Iterator[cases.Row]:
     )
     for name, qubits in jobs:
         ours, peer = (times[(name, qubits), who] for who in ("ours", "plain"))
-        row = {"job": "backward", "encoding": name, "qubits": qubits, "ms": ours, "plain ms": peer}
+        row = {"encoding": name, "qubits": qubits, "ms": ours, "plain ms": peer}
         yield row | {"plain / ours": peer / ours}
-    del ready
-
-    qubits, names = (4, ["angle"]) if quick else (16, list(oracle.ENCODINGS))
-    for name, calls in zip(
-        names, cases.in_parallel(lambda n: _small_calls(n, qubits), names), strict=True
-    ):
-        times = {who: wall_ms(call) / SMALL_CALLS for who, call in calls.items()}
-        yield {
-            "job": "64 rows",
-            "encoding": name,
-            "qubits": qubits,
-            "ms": times["jitted"],
-            "unjitted ms": times["unjitted"],
-            "plain ms": times["plain"],
-            "plain / ours": times["plain"] / max(times["jitted"], times["unjitted"]),
-        }
 
 
 def _backward_calls(name: str, qubits: int, flat: jax.Array) -> dict[str, Callable[[], Any]]:
@@ -65,24 +46,3 @@ def _backward_calls(name: str, qubits: int, flat: jax.Array) -> dict[str, Callab
         bound = (1e-4 if who == "ours" else 1e-2) * np.linalg.norm(gradient)
         cases.check(f"{who}, {name}", [gradient @ direction], np.array([slope]), bound)
     return calls
-
-
-def _small_calls(name: str, qubits: int) -> dict[str, Callable[[], Any]]:
-    """Back-to-back calls, so that the slower of dispatch and device sets the time."""
-    host = cases.rows(name, qubits, 64)
-    x, ours = jnp.asarray(host), cases.encoder(name, qubits)
-
-    def repeat(function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        for _ in range(SMALL_CALLS):
-            states = function(x)
-        return states
-
-    functions = {
-        "jitted": jax.jit(ours),
-        "unjitted": ours,
-        "plain": jax.jit(plain.encoder(name, qubits)),
-    }
-    wanted = cases.expected(name, qubits, host[-1])
-    for who, function in functions.items():
-        cases.check(f"{who}, {name}", function(x)[-1], wanted, 1e-3 if who == "plain" else 5e-6)
-    return {who: functools.partial(repeat, function) for who, function in functions.items()}

@@ -70,7 +70,7 @@ def _bus_ms(x: np.ndarray) -> float | None:
     """One copy from pinned memory, by the faster of JAX and PyTorch."""
     if not _on_gpu():
         return None
-    on_device = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="device")
+    on_device = jax.device_put(0, jax.devices()[0]).sharding
     pinned = jax.device_put(x, on_device.with_memory_kind("pinned_host"))
     times = [wall_ms(lambda: jax.device_put(pinned, on_device))]
     if torch := _torch():
