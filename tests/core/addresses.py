@@ -1,0 +1,143 @@
+"""Follows the addresses that the kernels use, without computing their values.
+
+The interpreter clamps an index that is out of range, so a stray read whose value is dropped passes
+every test of values, and on a GPU may crash. Here results are never stored, so XLA drops the
+arithmetic, and batches of a real size take seconds.
+"""
+
+import contextlib
+import importlib
+import math
+import pkgutil
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from qdp_jax import _rowwise, pallas_kernels
+from qdp_jax.pallas_kernels.pairs import interleave
+
+FAULTS = "reads out of range", "writes out of range", "does not write each value once"
+_MOST_LAUNCHES = 64
+_TRITON = {
+    "load": lambda at, **keywords: at[0].load(*at[1], **keywords),
+    "store": lambda at, _, **keywords: at[0].store(*at[1], **keywords),
+    "max_contiguous": lambda index, _: index,
+    "elementwise_inline_asm": lambda _, args, **keywords: args,
+}
+
+
+def audit(target, function, *arguments):
+    """Each kernel that `function` launches on `target`, as its name and a list of its `FAULTS`."""
+    operations = []
+    bind = _rowwise.RowOp.__call__
+
+    def record(op, *operands):
+        if op.kernel() is not None:
+            operations.append((op, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]))
+        return bind(op, *operands)
+
+    jax.clear_caches()
+    with mock.patch.object(_rowwise.RowOp, "__call__", record):
+        jax.eval_shape(function, *arguments)
+
+    def run_all():
+        for op, types in dict.fromkeys((op, tuple(types)) for op, types in operations):
+            _rowwise._flattened(op, target, *(jnp.ones(t.shape, t.dtype) for t in types))
+
+    return audit_launches(run_all)
+
+
+def audit_launches(run):
+    """The same for a function that calls kernels itself."""
+    names = []
+
+    def traced():
+        table = jax.new_ref(jnp.zeros((_MOST_LAUNCHES, len(FAULTS)), bool))
+
+        def launch(kernel, operands, results, *, name, programs, **_):
+            table[len(names)] |= _faults(kernel, operands, results, programs)
+            names.append(name)
+            return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+        with contextlib.ExitStack() as stack:
+            for module in _kernel_modules():
+                stack.enter_context(mock.patch.object(module, "launch", launch))
+            run()
+        return table[...]
+
+    table = np.asarray(jax.jit(traced)())
+    return [(name, np.compress(table[k], FAULTS).tolist()) for k, name in enumerate(names)]
+
+
+def _kernel_modules():
+    names = (module.name for module in pkgutil.iter_modules(pallas_kernels.__path__))
+    modules = [importlib.import_module(f"{pallas_kernels.__name__}.{name}") for name in names]
+    return [module for module in modules if callable(getattr(module, "launch", None))]
+
+
+def _faults(kernel, operands, results, programs):
+    strays = jax.new_ref(jnp.zeros(2, bool))
+    outputs = [_Memory(jnp.zeros(result.shape, result.dtype), strays) for result in results]
+    inputs = [_Memory(operand, strays) for operand in operands]
+
+    def step(program, _):
+        with mock.patch.multiple(plt, **_TRITON), mock.patch.object(pl, "program_id") as number:
+            number.return_value = program
+            kernel(*inputs, *outputs)
+
+    jax.lax.fori_loop(jnp.int32(0), jnp.int32(programs), step, None)
+    is_whole = jnp.stack([memory.is_written_once() for memory in outputs]).all()
+    return jnp.append(strays[...], ~is_whole)
+
+
+class _Memory:
+    """Stands for a kernel's ref."""
+
+    def __init__(self, array, strays):
+        self._array = interleave(array.real, array.imag) if jnp.iscomplexobj(array) else array
+        self.shape, self.dtype, self._strays = self._array.shape, self._array.dtype, strays
+        self._written = jax.new_ref(jnp.uint32(0))
+        self.at = _At(self)
+
+    def __getitem__(self, everything):
+        return self._array[everything]
+
+    def load(self, rows, columns, mask=None, other=None, **_):
+        self._note(0, rows, columns, mask)
+        # Only a table steers addresses, and a large array must not come to exist.
+        is_table = math.prod(self.shape) <= 1 << 16
+        values = self._array[rows, columns] if is_table else jnp.ones(rows.shape, self.dtype)
+        return values if mask is None else jnp.where(mask, values, other)
+
+    def store(self, rows, columns, mask=None, **_):
+        self._note(1, rows, columns, mask)
+        self._written[...] += _checksum(rows, columns, mask)
+
+    def is_written_once(self):
+        rows, columns = (jax.lax.broadcasted_iota(np.uint32, self.shape, axis) for axis in (0, 1))
+        return self._written[...] == _checksum(rows, columns, None)
+
+    def _note(self, kind, rows, columns, mask):
+        height, width = map(np.uint32, self.shape)
+        outside = (rows.astype(np.uint32) >= height) | (columns.astype(np.uint32) >= width)
+        self._strays[kind] |= jnp.any(outside, where=mask)
+
+
+class _At:
+    def __init__(self, memory):
+        self._memory = memory
+
+    def __getitem__(self, index):
+        return self._memory, index
+
+
+def _checksum(rows, columns, mask):
+    """Does not depend on the order of the places, but on how often each occurs."""
+    mixed = rows.astype(np.uint32) * np.uint32(0x9E3779B1) + columns.astype(np.uint32) + 1
+    for _ in range(2):
+        mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B)
+    return jnp.sum(mixed, dtype=np.uint32, where=mask)
