@@ -127,6 +127,19 @@ def test_refusals_name_the_cause(saved, content, message):
         read(saved(content))
 
 
+@pytest.mark.parametrize("form", [form for form in AS_PEOPLE_SAVE if "title" in form])
+def test_titles_in_double_spaced_files(saved, form):
+    assert read(saved(AS_PEOPLE_SAVE[form].replace("\n", "\r\r\n"))).tolist() == VALUES
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("1,x", r"row 0 \(line 3\) is ragged"), ("-,-,-", "row 0 .* holds '-'")]
+)
+def test_double_spacing_does_not_make_a_title_of_a_bad_row(saved, row, message):
+    with pytest.raises(ValueError, match=message):
+        read(saved(f"a,b,c\n{row}\n{ROWS}".replace("\n", "\r\r\n")))
+
+
 def test_naming_a_column_settles_a_header_of_numbers(saved):
     assert read(saved("0,1,2\n0.5,0.25,4\n"), columns=["2", "0"]).tolist() == [[4, 0.5]]
     assert read(saved("id,2019\n1,5\n2,6\n"), columns="2019").tolist() == [[5], [6]]

@@ -77,6 +77,8 @@ def _find(
 
     first = next(filter(is_row, written), None)
     above = list(itertools.takewhile(lambda record: record is not first, records))
+    if cell_count > 1 and _is_double_spaced(body):
+        above = _single_spaced(above)
     header = _named_header([*above, first] if first else above, wanted)
     if header is not None and len(header.cells) < width:
         if len(header.cells) == 1 and delimiter == "," and _could_be_numbers(lines, body):
@@ -169,6 +171,17 @@ def _is_numeric(column: Sequence[str | None]) -> bool:
     """Goes by the majority, so that a stray word is reported with its row."""
     filled = [cell for cell in column if cell]
     return 2 * sum(map(is_value, filled)) >= len(filled)
+
+
+def _is_double_spaced(rows: Sequence[_Record]) -> bool:
+    gaps = [lower.line - upper.last_line for upper, lower in itertools.pairwise(rows)]
+    return min(gaps, default=1) > 1
+
+
+def _single_spaced(records: list[_Record]) -> list[_Record]:
+    """Without the empty line after each, which here does not set a title apart from a bad row."""
+    ends = {record.last_line for record in records if record.filled}
+    return [record for record in records if record.cells or record.line - 1 not in ends]
 
 
 def _names(header: _Record) -> list[str]:
