@@ -166,7 +166,21 @@ def _batch(
         else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
         for k, (x, dim) in enumerate(zip(operands, dims, strict=True))
     ]
-    return op(*fronted) if folds else jax.lax.map(lambda each: op(*each), fronted), 0
+    return op(*fronted) if folds else _in_turn(op, fronted, axis.explicit_mesh_axis), 0
+
+
+def _in_turn(op: RowOp, operands: Sequence[jax.Array], mesh_axes: Any) -> jax.Array:
+    """The operation on each index of the first axis, which is split over `mesh_axes`, if any."""
+    function = functools.partial(jax.lax.map, lambda each: op(*each))
+    if mesh_axes:
+        function = jax.shard_map(
+            function,
+            mesh=jax.typeof(operands[0]).sharding.mesh,
+            in_specs=P(mesh_axes),
+            out_specs=P(mesh_axes),
+            axis_names=set(jax.tree.leaves(mesh_axes)),
+        )
+    return function(operands)
 
 
 def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> jax.Array:

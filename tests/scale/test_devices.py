@@ -62,6 +62,24 @@ def test_a_symmetric_matrix_gathers_only_the_input(mode):
     close(matrix, kernel(x))
 
 
+@pytest.mark.parametrize("mode", ["automatic", "explicit"])
+@pytest.mark.parametrize("specs", [[P("a", "b"), P("a")], [P(ALL), P(ALL)]], ids=str)
+def test_fidelity_matrices_mapped_over_a_sharded_axis(specs, mode):
+    x, y = oracle.sample("angle", 3, (8, 6)), oracle.sample("angle", 3, (8, 5), seed=1)
+
+    def with_gradients(x, y):
+        kernel = jax.vmap(functools.partial(qdp_jax.fidelity_kernel, encoding="angle"))
+        matrices, pull_back = jax.vjp(kernel, x, y)
+        return matrices, pull_back(matrices)
+
+    with under(mode, with_gradients, [x, y], specs) as (compiled, placed):
+        matrices, gradients = compiled(*placed)
+    close(matrices, abs(np.einsum("kaj,kbj->kab", oracle.angle(x), oracle.angle(y))) ** 2)
+    jax.tree.map(close, gradients, with_gradients(x, y)[1])
+    if mode == "explicit":
+        assert matrices.sharding.is_equivalent_to(placed[0].sharding, 3)
+
+
 SPLIT = {
     "angle": (functools.partial(qdp_jax.angle, order="big"), 6, []),
     "iqp_z": (qdp_jax.iqp_z, 6, []),
