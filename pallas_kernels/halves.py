@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from . import hadamard
 from .launch import below, both, launch, load, positions, store
 from .pairs import deinterleave
 from .tiles import Target
@@ -43,8 +44,7 @@ def split_chunks(
             pair = deinterleave(values[0])
             values = [pair.re, pair.imag, pair.re + pair.imag if side else pair.re - pair.imag]
         for plane, value in enumerate(values):
-            high = value.astype(out_ref.dtype)
-            low = value - high.astype(value.dtype)
+            low, high = hadamard.halves(value)
             for k, half in enumerate([low, high, high] if side else [high, low, high]):
                 out_lines = (plane * count + chunk) * rows + lines
                 store(out_ref, out_lines, k * length + positions(length, 1), half, exists)
