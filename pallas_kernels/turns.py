@@ -66,6 +66,16 @@ def of_product(values: Sequence[jax.Array], look_up: LookUp) -> jax.Array:
     return jnp.where(radians < 0, -turns, turns)
 
 
+def of_integers(radians: jax.Array) -> jax.Array:
+    """32-bit integers in signed turns. It needs no table, so it runs under any sharding."""
+    total = jnp.zeros_like(radians, jnp.int32)
+    for digits, weight in ((radians >> 16, 1 << 16), (radians & 0xFFFF, 1)):
+        whole, part = divmod((weight << 32) / (2 * exact_pi()), 1)
+        total += digits.astype(jnp.int32) * np.int64(whole).astype(np.int32)
+        total += (digits.astype(jnp.float32) * float(part)).astype(jnp.int32)
+    return total
+
+
 def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     info = jnp.finfo(x.dtype)
     bits = jax.lax.bitcast_convert_type(x, f"int{info.bits}")

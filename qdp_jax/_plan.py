@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,6 +15,7 @@ from qdp_jax import _checks, _placement
 from qdp_jax._dispatch import IMPLEMENTATIONS
 from qdp_jax._families.base import Encoding, States
 from qdp_jax._narrowing import Narrowing, narrow
+from qdp_jax.pallas_kernels import turns
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The types that kernels load as they are, by the bytes they save.
@@ -68,12 +70,23 @@ class Plan(NamedTuple):
             rows = rows.astype(np.float32)
         sharding: Sharding | None = _placement.resolved(self.out_sharding)
         op = self.states(rows.shape[-1], rows.dtype, _placement.pieces(sharding, rows.ndim))
+        rows = with_angles_kept(rows, self.encoding, op.dtype)
         return op(rows) if sharding is None else _placement.placed(op, rows, sharding)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _encode(x: jax.Array, plan: Plan) -> jax.Array:
     return plan.of_rows(plan.encoding.as_rows(x))
+
+
+def with_angles_kept(rows: jax.Array, encoding: Encoding, state_dtype: np.dtype) -> jax.Array:
+    """Takes whole turns off 32-bit integers that float32 would round by a radian or more."""
+    is_angles = encoding.narrowing is Narrowing.REDUCE_ANGLES
+    if not is_angles or rows.dtype not in (np.int32, np.uint32) or _checks.is_wide(state_dtype):
+        return rows
+    reduced = turns.of_integers(rows).astype(np.float32) * (math.pi / 2**31)
+    rounded = rows.astype(np.float32)
+    return jnp.where(jnp.abs(rounded) < 2**24, rounded, reduced)
 
 
 def host_narrowing(encoding: Encoding, dtype: np.dtype) -> tuple[Narrowing, np.dtype]:

@@ -16,7 +16,7 @@ from qdp_jax import _checks, _memory
 from qdp_jax._fidelity import forms
 from qdp_jax._fidelity.tiling import Fidelities
 from qdp_jax._job import EncodingLike, default_device, resolve
-from qdp_jax._plan import Plan, as_array, host_array
+from qdp_jax._plan import Plan, as_array, host_array, with_angles_kept
 from qdp_jax._upload.shipment import require_fit
 
 
@@ -117,7 +117,9 @@ def _matrix(
         )(*jax.sharding.reshard((x, y), tuple(NamedSharding(mesh, spec) for spec in specs)))
     constants: list[Any] = []
     if isinstance(function, Plan):
-        form = forms.of_plan(function._replace(dtype=_precision(function, dtype, common)), x)
+        function = function._replace(dtype=_precision(function, dtype, common))
+        x, y = (with_angles_kept(rows, function.encoding, function.dtype) for rows in (x, y))
+        form = forms.of_plan(function, x)
     else:
         form, constants = forms.of_function(function, x, dtype)
     if num_qubits is not None and form.qubits != num_qubits:

@@ -45,6 +45,17 @@ def test_large_float64_angle(x):
     close(qdp_jax.angle(np.array([x])), [np.cos(x), np.sin(x)])
 
 
+@pytest.mark.parametrize("name", ["angle", "iqp"])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_integer_angles_that_float32_cannot_hold(name, dtype):
+    limits = np.iinfo(dtype)
+    x = np.array([[1_700_000_001, 3, 2**24 + 1], [limits.max, limits.min + 1, 2**24 - 1]], dtype)
+    expected = oracle.state(name, x.astype(float), 3)
+    close(jax.jit(encoder(name, 3))(x), expected)
+    close(qdp_jax.encode(x, encoding=name), expected)
+    close(qdp_jax.fidelity_kernel(x, encoding=name), abs(expected @ expected.conj().T) ** 2)
+
+
 @each_implementation
 @pytest.mark.parametrize("rows", [0, 65_535, 65_536, 65_537])
 def test_many_rows_of_width_three(rows, implementation):
