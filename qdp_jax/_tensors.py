@@ -82,16 +82,9 @@ def as_array(data: Any) -> Any:
 
 
 def _from_torch(tensor: Any, torch: Any) -> Any:
-    if tensor.is_meta or tensor.is_nested:
-        kind = "meta" if tensor.is_meta else "nested"
-        raise TypeError(f"Unsupported data type: a {kind} tensor. Pass an ordinary one.")
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    tensor = widened(tensor).resolve_conj().resolve_neg()
+    tensor = expanded(tensor).resolve_conj().resolve_neg()
     if tensor.is_cuda and (device := jax_device(tensor.device)):
         if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -109,11 +102,19 @@ def _from_torch(tensor: Any, torch: Any) -> Any:
     return tensor.numpy()
 
 
-def widened(tensor: "torch.Tensor") -> "torch.Tensor":
-    """The tensor in a type that both NumPy and the kernels read: no 8-bit floats or half pairs."""
+def expanded(tensor: "torch.Tensor") -> "torch.Tensor":
+    """The tensor as NumPy and the kernels read it: dense, with no 8-bit floats or half pairs."""
+    torch = sys.modules["torch"]
+    if tensor.is_meta or tensor.is_nested:
+        kind = "meta" if tensor.is_meta else "nested"
+        raise TypeError(f"Unsupported data type: a {kind} tensor. Pass an ordinary one.")
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
     dtype = tensor.dtype
     if dtype.is_complex and dtype.itemsize == 4:
-        return tensor.to(sys.modules["torch"].complex64)
+        return tensor.to(torch.complex64)
     return tensor.float() if dtype.is_floating_point and dtype.itemsize == 1 else tensor
 
 

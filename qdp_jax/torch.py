@@ -7,6 +7,7 @@ user has set a policy.
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -35,7 +36,8 @@ class Encoder(torch.nn.Module):
     Derivatives of any order flow through it, forwards and backwards, also under `torch.func`.
 
     Args:
-        encoding: As for `qdp_jax.encode`, like `num_qubits`.
+        encoding: As for `qdp_jax.encode`, like `num_qubits`. A function is compiled as by jit, so
+            if what it closes over changes, assign it to the module's `encoding` again.
         dtype: The states' type. By default complex128 for 64-bit floats, and otherwise complex64.
             JAX's 64-bit mode need not be on.
         invalid: "raise" names the first row that has no state, and so waits for the GPU. "nan" and
@@ -56,6 +58,13 @@ class Encoder(torch.nn.Module):
         self.encoding, self.num_qubits, self.dtype = encoding, num_qubits, dtype
         self.invalid = _checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "encoding" and hasattr(self, name):
+            self._function = resolve(value, self.num_qubits)
+        elif name == "num_qubits" and hasattr(self, name):
+            self._function = resolve(self.encoding, value)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         names = "encoding", "num_qubits", "dtype", "invalid"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -71,8 +80,13 @@ class Encoder(torch.nn.Module):
                 f"Encoder takes a torch.Tensor, got {type(x).__name__}. For other data call "
                 "qdp_jax.encode."
             )
+        if _is_recording():
+            raise RuntimeError(
+                "PyTorch cannot trace or export an Encoder, whose work is done by JAX. Keep it "
+                "outside the traced model, or use torch.compile."
+            )
         function = self._function
-        rows = as_rows(_tensors.widened(x), function)
+        rows = as_rows(_tensors.expanded(x), function)
         batch, width = rows.shape[:-1], rows.shape[-1]
         row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
         with _tensors.admitting(row_dtype, dtype):
@@ -87,6 +101,12 @@ class Encoder(torch.nn.Module):
             index = tuple(map(int, np.unravel_index(error.row, batch)))
             raise InvalidRowError(index, error.reason) from None
         return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
+
+
+def _is_recording() -> bool:
+    """Whether a graph is being traced, which would keep this batch's states as a constant."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return torch.jit.is_tracing() or (proxies is not None and proxies.get_proxy_mode() is not None)
 
 
 def _numpy_dtype(dtype: Any) -> Any:
@@ -213,7 +233,10 @@ class Loader(_loader.Loader, torch.utils.data.IterableDataset):
         if not isinstance(device, jax.Device | None):
             raise TypeError(f"A tensor lies on one device, so `device` must be one; got {device}.")
         if isinstance(labels, torch.Tensor):
-            labels = labels.numpy(force=True)
+            labels = _tensors.expanded(labels)
+            labels = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(
+                force=True
+            )
         dtype = _numpy_dtype(dtype)
         with _tensors.admitting(dtype):
             super().__init__(

@@ -120,6 +120,39 @@ def test_mistakes():
         states.abs().sum().backward()
 
 
+def test_options_can_be_assigned():
+    x, scales = random((2, 2)).detach(), [1.0]
+    encoder = Encoder("amplitude")
+    encoder.num_qubits = 2
+    assert oracle.error(encoder(x).numpy(), oracle.state("amplitude", x.numpy(), 2)) < 1e-12
+
+    def scaled(rows):
+        return qdp_jax.angle(rows * scales[0])
+
+    for scales[0] in (1.0, 2.0):
+        encoder.encoding = scaled
+        assert oracle.error(encoder(x).numpy(), oracle.angle(scales[0] * x.numpy())) < 1e-12
+    with pytest.raises(ValueError, match="Unknown encoding"):
+        encoder.encoding = "angel"
+    assert encoder.encoding is scaled
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_that_would_freeze_the_states_are_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.ones(1, 2)
+    for trace in (torch.jit.trace, torch.export.export, lambda model, xs: make_fx(model)(*xs)):
+        with pytest.raises(RuntimeError, match="cannot trace or export"):
+            trace(Encoder(), (x,))
+
+
+def test_a_sparse_tensor_gets_its_gradient():
+    x = torch.tensor([[3.0, 0, 4]]).to_sparse().requires_grad_()
+    Encoder()(x)[0, 0].real.backward()
+    torch.testing.assert_close(x.grad.to_dense(), torch.tensor([[0.128, 0, -0.096]]))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*\\.grad attribute")
 def test_a_model_can_be_copied_pickled_and_compiled():
     x = random((2, 2))
@@ -179,6 +212,11 @@ def test_loader_resumes_and_keeps_string_labels():
     assert rest == resumed
     assert [label for _, label in rest] == ["abcd"[index] for index, _ in rest]
     assert len(rest) == 3
+
+
+def test_loader_widens_labels_that_numpy_lacks():
+    ((_, labels),) = Loader(np.eye(2), batch_size=2, labels=torch.tensor([0.5, 3]).bfloat16())
+    assert labels.tolist() == [0.5, 3]
 
 
 def test_loader_refuses_workers(monkeypatch):
