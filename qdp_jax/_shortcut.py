@@ -45,10 +45,15 @@ class Call:
         """The states, or None if the call must go the long way, as it must to raise an error."""
         try:
             job, encode, device = _remembered[self._key]
-        except (KeyError, TypeError):
+        except KeyError:
+            return None
+        except TypeError:  # A keyword cannot be hashed.
+            self._key = None
             return None
         address, (shape, _, number) = self._tensor.data_ptr(), self._form
-        if address % _tensors.ALIGNMENT or (stream := _tensors.torch_stream(number)) is None:
+        # A subclass that wraps other tensors has no address.
+        is_readable = address and not address % _tensors.ALIGNMENT
+        if not is_readable or (stream := _tensors.torch_stream(number)) is None:
             return None
         # A remembered array cannot be made to wait for the tensor, so this thread does.
         stream.synchronize()

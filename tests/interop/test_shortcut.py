@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax import _job, _replies, _resident, _shortcut
+from qdp_jax import _job, _replies, _resident, _shortcut, _tensors
 from qdp_jax._upload import mailbox
 from tests import oracle
 
@@ -32,6 +32,21 @@ def test_the_handler_replies_with_the_first_invalid_row(invalid, reply):
 def torch():
     _shortcut._remembered.clear()
     return pytest.importorskip("torch")
+
+
+def test_a_call_with_an_unhashable_keyword_is_not_remembered(torch):
+    tensor = torch.ones(1, 2)
+    call = _shortcut.Call(tensor, "angle", np.array(2))
+    assert call.repeat() is None
+    call.remember(None, None, None)
+    assert not _shortcut._remembered
+
+
+def test_a_tensor_with_no_address_goes_the_long_way(torch, monkeypatch):
+    call = _shortcut.Call(torch._efficientzerotensor((1, 2)), "angle", None)
+    monkeypatch.setitem(_shortcut._remembered, call._key, (None, None, None))
+    monkeypatch.setattr(_tensors, "torch_stream", lambda _: pytest.fail("It took the shortcut."))
+    assert call.repeat() is None
 
 
 @pytest.fixture
