@@ -202,20 +202,26 @@ def prepare(
     input_dtype = _checks.native(input_dtype)
     num_qubits = _checks.optional_qubits(num_qubits)
     if isinstance(function, Plan):
+        # Before the size of the states is checked, which a row of the wrong width may also fail.
+        if num_qubits is not None and (made := function.qubits(width, input_dtype)) != num_qubits:
+            expected = function.encoding.width(_checks.qubit_count(num_qubits, 1 << 33))
+            advice = f"It expects {expected} values a row for those."
+            raise _other_size(num_qubits, f"{made} qubits", width, advice)
         # Otherwise the states simply follow the rows.
         sharding = device if _placement.pieces(device, rank) > 1 else function.out_sharding
-        job = _planned(function, width, input_dtype, dtype, invalid, sharding, on_host, rank)
-    else:
-        job = _custom(function, width, input_dtype, dtype, invalid)
+        return _planned(function, width, input_dtype, dtype, invalid, sharding, on_host, rank)
+    job = _custom(function, width, input_dtype, dtype, invalid)
     if num_qubits is not None and job.state_size != 1 << _checks.qubit_count(num_qubits, 1 << 33):
         advice = "Leave `num_qubits` out, or change the rows."
-        if job.op is not None:
-            advice = f"It expects {job.op.encoding.width(num_qubits)} values a row for those."
-        raise ValueError(
-            f"`num_qubits` is {num_qubits}, but the encoding makes {job.state_size} amplitudes "
-            f"from rows of {width} values. {advice}"
-        )
+        raise _other_size(num_qubits, f"{job.state_size} amplitudes", width, advice)
     return job
+
+
+def _other_size(num_qubits: int, made: str, width: int, advice: str) -> ValueError:
+    return ValueError(
+        f"`num_qubits` is {num_qubits}, but the encoding makes {made} from rows of {width} values. "
+        f"{advice}"
+    )
 
 
 def _planned(

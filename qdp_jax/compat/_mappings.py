@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -207,6 +207,8 @@ def checked_pairs(name: str, pairs: Iterable[Iterable[int]]) -> Pairs:
     if isinstance(pairs, Iterator):
         # Held in a partial, it would be empty from the second call on.
         raise TypeError(f"`{name}` must be a list of pairs, got an iterator. Wrap it in list().")
+    if not isinstance(pairs, Iterable) or isinstance(pairs, Mapping):
+        raise TypeError(f"`{name}` must list pairs of qubits, such as [(0, 1)]; got {pairs!r}.")
     checked = []
     for pair in pairs:
         members = list(pair) if isinstance(pair, Iterable) else [pair]

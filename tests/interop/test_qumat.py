@@ -91,6 +91,14 @@ def test_files(name, tmp_path):
     assert oracle.error(joined(loader), oracle.amplitude(X)) < 5e-6
 
 
+@pytest.mark.parametrize("pattern", ["", "*", "part-?.*", "*.feather"])
+def test_folders_and_globs_of_arrow_files_with_labels(pattern, tmp_path):
+    write(tmp_path / "part-1.feather", X[:2])
+    write(tmp_path / "part-2.feather", X[2:])
+    states = values(QdpEngine().encode(tmp_path / pattern, 2))
+    assert oracle.error(states, oracle.amplitude(X)) < 5e-6
+
+
 def test_an_arrow_table_of_numbers_is_read_whole(tmp_path):
     table = pa.table(dict(zip("abcd", X.T, strict=True)))
     with pa.ipc.new_file(tmp_path / "x.arrow", table.schema) as writer:
@@ -125,6 +133,7 @@ def test_nulls_are_zeros_unless_rejected(tmp_path):
         ([1, 0], 2, "basis", "expects exactly 1"),
         ([], 2, "amplitude", "empty"),
         ([0.1], 2, "angle", "expects 2 values"),
+        ([0.1] * 40, 2, "angle", "expects 2 values"),
         ([[0.1] * 3], 2, "phase", "sample_size=2, one angle per qubit"),
         ([0.1] * 4, 2, "iqp", "expects 3 values"),
         ([np.inf, 0], 2, "angle", "must be finite"),

@@ -54,17 +54,21 @@ def columns_of(path: str) -> list[int] | None:
     from qdp_jax._readers import files, formats
     from qdp_jax._readers.formats import arrow
 
-    if not formats.is_data(path) and not os.path.isdir(path):
+    suffix = os.path.splitext(path)[1]
+    if formats.is_data(path) and not path.lower().endswith(arrow.SUFFIXES):
+        return None
+    is_unknown = suffix and not (formats.is_data(path) or "*" in suffix or os.path.isdir(path))
+    file = None if is_unknown else files.find(path, formats.is_data)[0]
+    if file is None or not formats.is_data(file.path):
         raise QdpError(
-            f"Unsupported file format: {path}. Unsupported file extension "
-            f"{os.path.splitext(path)[1]!r}; use .parquet, .arrow, .feather, .ipc, .npy, .npz, "
-            ".pt, .pth, .pb, .csv or .tsv."
+            f"Unsupported file format: {path}. Unsupported file extension {suffix!r}; use "
+            ".parquet, .arrow, .feather, .ipc, .npy, .npz, .pt, .pth, .pb, .csv or .tsv."
         )
-    if not path.lower().endswith(arrow.SUFFIXES):
+    if not file.path.lower().endswith(arrow.SUFFIXES):
         return None
     # Mahout reads an Arrow file's first column, which must hold lists, and ignores the rest.
     try:
-        with files.find(path, formats.is_data)[0].open() as handle:
+        with file.open() as handle:
             first = pa.ipc.open_file(handle).schema.types[0]
     except (pa.ArrowException, IndexError):
         return None  # A stream, or a broken file, of which the reader has more to say.
