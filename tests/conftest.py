@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Both must be set before a backend starts.
@@ -14,6 +15,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Tracing makes many small objects, and each collection would walk all that the peers import.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

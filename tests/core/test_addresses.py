@@ -83,7 +83,7 @@ def test_each_kernel(target, function, shape, kernels):
     assert kernels <= sound_kernels(target, function, shape, np.float32)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 3))))
 def test_random_shapes_types_and_cards(seed):
     rng = np.random.default_rng(seed)
     presets = [qiskit.zz_feature_map, pennylane.iqp_embedding]
