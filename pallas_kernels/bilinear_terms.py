@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from . import turns
 from .launch import below, both, launch, load, positions, store
-from .pairs import interleave
+from .pairs import interleave_all
 from .tiles import Target, ceil_log2
 
 # An angle is a factor times the features in some columns: none, one or two of them.
@@ -65,11 +65,8 @@ def bilinear_terms(
         valid = functools.reduce(jnp.logical_and, checks)
         terms = [turns.flagged(turns.narrowed(total, dtype), valid) for total in totals]
         terms += terms[-1:] * ((1 << ceil_log2(count)) - count)
-        while len(terms) > 1:
-            half = len(terms) // 2
-            terms = [*map(interleave, terms[:half], terms[half:])]
-        columns = positions(terms[0].shape[1], 1)
-        store(out_ref, lines, columns, terms[0], both(exists, columns < count))
+        columns = positions(len(terms), 1)
+        store(out_ref, lines, columns, interleave_all(terms), both(exists, columns < count))
 
     tables = np.hstack([sources, multiples]).astype(np.int32), whole, part
     return launch(

@@ -1,5 +1,6 @@
 """Complex arithmetic on pairs of real arrays, since Triton has no complex type."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,14 @@ def select(condition: jax.Array, chosen: Pair, otherwise: Pair) -> Pair:
 
 def interleave(re: jax.Array, im: jax.Array) -> jax.Array:
     return jnp.stack([re, im], -1).reshape(*re.shape[:-1], 2 * re.shape[-1])
+
+
+def interleave_all(parts: Sequence[jax.Array]) -> jax.Array:
+    """`interleave` for a power-of-two number of parts."""
+    while len(parts) > 1:
+        half = len(parts) // 2
+        parts = [*map(interleave, parts[:half], parts[half:])]
+    return parts[0]
 
 
 def deinterleave(values: jax.Array) -> Pair:

@@ -216,6 +216,11 @@ class SummedTile:
         return 2 * self.side_bits + self.summed_bits
 
 
+def fits_a_thread(qubits: int, dtype: np.dtype, steps: str) -> bool:
+    """Whether a thread's registers hold a state, of a circuit short enough to compile quickly."""
+    return dtype.itemsize << qubits <= 256 and len(steps) <= 4
+
+
 # Up to here, products of features are formed by a kernel. Beyond, XLA's passes no longer show.
 MAX_BILINEAR_QUBITS = 10
 

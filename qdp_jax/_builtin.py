@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax import _checks
+from qdp_jax._families.base import States
 from qdp_jax._families.diagonal import Angle, Diagonal
 from qdp_jax._families.product import Product, Qubit, Row
 from qdp_jax._narrowing import Narrowing
+from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.pairs import Pair
 from qdp_jax.pallas_kernels.phases import Polynomial
 from qdp_jax.pallas_kernels.scaling import Norm, scale_for
@@ -171,6 +173,15 @@ class Iqp(Diagonal):
 
     def polynomial(self, x: jax.Array, angle: Angle) -> Polynomial:
         return Polynomial(angle(1, x), self.qubits(x.shape[1]))
+
+    def pallas(self, target: tiles.Target, x: jax.Array, op: States) -> jax.Array:
+        from qdp_jax.pallas_kernels.thread_states import thread_states
+
+        if not tiles.fits_a_thread(op.qubits, op.dtype, self.steps):
+            return super().pallas(target, x, op)
+        columns = self.in_order(Polynomial(np.arange(x.shape[1])[None], op.qubits)).terms[0]
+        radians = x.astype(op.working_dtype(x))
+        return thread_states(self.steps, radians, columns, op.fill, op.out(x), target)
 
 
 @dataclasses.dataclass(frozen=True)

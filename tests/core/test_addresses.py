@@ -73,6 +73,7 @@ def test_faults_are_found(shift, masks_reads, masks_writes, programs, expected):
         # Enough rows for the input to be read ahead.
         (MEASURED, qdp_jax.angle, (200_001, 3), {"product"}),
         (MEASURED, with_gradient(qdp_jax.angle), (3, 14), {"product_gradient"}),
+        (MEASURED, qdp_jax.iqp, (77, 15), {"thread_states"}),
         (MEASURED, qdp_jax.iqp, (3, 120), {"summed", "butterflies"}),
         (UNMEASURED, with_gradient(qdp_jax.iqp), (3, 36), {"diagonal", "phase_moments"}),
         (MEASURED, qiskit.zz_feature_map, (131, 3), {"bilinear_terms", "diagonal"}),

@@ -76,6 +76,24 @@ def test_butterfly_passes_of_every_size(dtype, implementation, x64):
 
 
 @each_kernel_mode
+@pytest.mark.parametrize(
+    ("qubits", "dtype", "bound", "invalid"),
+    [
+        (1, "complex64", 5e-6, "nan"),
+        (5, "complex64", 5e-6, "zero"),
+        (4, "complex128", 1e-11, "nan"),
+    ],
+)
+def test_states_that_a_thread_holds(qubits, dtype, bound, invalid, implementation, x64):
+    x = oracle.sample("iqp", qubits, (35,), size=1000, dtype=np.finfo(dtype).dtype)
+    x[33, -1] = np.inf
+    states = np.asarray(qdp_jax.iqp(x, order="big", invalid=invalid, implementation=implementation))
+    np.testing.assert_array_equal(states[33].view(x.dtype), np.nan if invalid == "nan" else 0)
+    good = np.arange(35) != 33
+    assert oracle.error(states[good], oracle.iqp(x[good], order="big")) < bound
+
+
+@each_kernel_mode
 @pytest.mark.parametrize(("qubits", "invalid"), [(11, "nan"), (14, "zero"), (15, "nan")])
 def test_summed_passes(qubits, invalid, implementation):
     x = oracle.sample("iqp", qubits, (3,), size=1000)

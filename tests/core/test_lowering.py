@@ -25,7 +25,8 @@ CASES = [
     ("basis", 10, "int32"),
     ("phase", 3, "float64"),
     ("iqp_z", 8, "float32"),
-    ("iqp", 2, "float32"),
+    ("iqp", 2, "float64"),
+    ("iqp", 6, "float32"),
     ("iqp", 10, "float32"),
     ("iqp", 22, "float32"),
     ("iqp", 12, "float64"),
@@ -104,7 +105,7 @@ def test_vmap_is_one_launch():
 
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("amplitude", "normalise_whole_rows"), ("angle", "product"), ("iqp", "diagonal")],
+    [("amplitude", "normalise_whole_rows"), ("angle", "product"), ("iqp", "thread_states")],
 )
 def test_the_forward_pass_under_grad_is_the_kernel(name, kernel):
     gradient = jax.grad(lambda x: jnp.sum(jnp.abs(encoder(name, 4)(x)) ** 3))
