@@ -43,7 +43,8 @@ def thread_states(
         def look_up(exponent: jax.Array) -> list[jax.Array]:
             return [load(ref, 0, exponent) for ref in (whole_ref, part_ref)]
 
-        angles = [load(x_ref, lines, column, exists) for column in columns]
+        # A row is read a value at a time, and the states must not push the rest out of the cache.
+        angles = [load(x_ref, lines, k, exists, eviction_policy="evict_last") for k in columns]
         terms = [turns.narrowed(turns.of_product([a], look_up), unsigned) for a in angles]
         phases = [phasor(theta, target) for theta in Terms(terms, qubits).on_sheets({}, qubits)]
         state = phases
@@ -56,7 +57,7 @@ def thread_states(
         gain = jnp.full(valid.shape, size ** -((1 + steps.count("H")) / 2), out_ref.dtype)
         gain = jnp.where(valid, gain, fill)
         values = interleave_all([part * gain for z in state for part in (z.re, z.imag)])
-        store(out_ref, lines, positions(2 * size, 1), values, exists)
+        store(out_ref, lines, positions(2 * size, 1), values, exists, eviction_policy="evict_first")
 
     tables = [jnp.asarray(part)[None] for part in turns.table(radians.dtype, Fraction(1))]
     return launch(
