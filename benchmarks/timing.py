@@ -26,11 +26,13 @@ def back_to_back_ms(
 ) -> dict[str, float]:
     """Times rounds of `count` calls, after which it `wait`s for the last result.
 
-    The calls take their rounds in turn, so that all see the same machine.
+    The calls take their rounds in turn, so that all see the same machine. An untimed call opens
+    each round: it pays for the memory that the last side gives back, and that this one takes.
     """
     times: dict[str, list[float]] = {label: [] for label in calls}
     for _ in range(1 + rounds):
         for label, call in calls.items():
+            wait(call())
             start = time.perf_counter()
             for _ in range(count - 1):
                 call()

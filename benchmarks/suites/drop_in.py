@@ -2,7 +2,8 @@
 
 Wall clock, both hand-offs and the check for invalid rows included. Each engine gets the input type
 that it is fastest with: Mahout takes IQP parameters only as float64, and `phase` only from the
-host. Needs a GPU and PyTorch; Mahout is timed where `qumat-qdp` is installed.
+host. Needs a GPU and PyTorch; Mahout is timed where `qumat-qdp` is installed. "awaited jit" is the
+encoder alone on a JAX array, with no check and no hand-off.
 """
 
 import functools
@@ -11,15 +12,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 import qdp_jax.compat.qumat as drop_in
+from benchmarks import cases
 from benchmarks.timing import back_to_back_ms
 from tests import oracle
 
-# Rows, calls between synchronisations, and rounds. Mahout is slower just after a synchronisation,
-# so long rounds show it at its best.
-_SETTINGS = [(64, 10, 31), (64, 200, 7), (2048, 10, 5)]
+# Rows, calls between synchronisations, and rounds. Mahout gives its memory back at each
+# synchronisation, so long rounds show it at its best.
+_SETTINGS = [(64, 100, 21), (2048, 10, 7)]
 
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
@@ -45,6 +48,8 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
                 error = oracle.error(calls[label]()[[0, -1]].cpu().numpy(), expected)
                 if not error < 5e-6:
                     raise AssertionError(f"{label} is off by {error} for {name}.")
+            jitted = jax.jit(cases.encoder(name, qubits))
+            calls["awaited jit"] = functools.partial(_awaited, jitted, jax.device_put(x))
             times = back_to_back_ms(calls, count, rounds, lambda _: torch.cuda.synchronize())
             yield {
                 "encoding": name,
@@ -54,6 +59,10 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
                 **{f"{label} ms": ms for label, ms in times.items()},
                 "speed-up": times["mahout"] / times["qdp_jax"] if "mahout" in times else None,
             }
+
+
+def _awaited(function: Any, x: jax.Array) -> jax.Array:
+    return function(x).block_until_ready()
 
 
 def _for_mahout(name: str, tensor: Any) -> Any:
