@@ -86,25 +86,12 @@ void Device::ReadBack(void* to, const void* from, int64_t bytes, Stream stream) 
   }
 }
 
-Note Device::NewNote() {
+int32_t* Device::PinWord() {
   const ScopedContext current(driver_, context_);
   void* memory = nullptr;
   driver_.Check(driver_.allocate_pinned(&memory, sizeof(int32_t), kPortableMemory),
                 "allocate pinned memory");
-  return {static_cast<int32_t*>(memory), NewEvent()};
-}
-
-void Device::WriteNote(const Note& note, const void* from, Stream stream) {
-  const ScopedContext current(driver_, context_);
-  *note.value = Note::kBlank;
-  driver_.Check(driver_.copy_to_host(note.value, from, sizeof(int32_t), stream),
-                "copy to the host");
-  MarkCopy(note.written, stream);
-}
-
-bool Device::IsWritten(const Note& note) const {
-  const ScopedContext current(driver_, context_);
-  return HasHappened(driver_, note.written);
+  return static_cast<int32_t*>(memory);
 }
 
 void Device::Order(Stream earlier, Stream later) {

@@ -21,17 +21,6 @@ struct Landing {
   Event emptied;
 };
 
-// A pinned word that the device fills in stream order.
-struct Note {
-  // Shares no byte with -1, so a word that is only partly filled cannot pass for that.
-  static constexpr int32_t kBlank = INT32_MIN;
-
-  int32_t Peek() const { return __atomic_load_n(value, __ATOMIC_ACQUIRE); }
-
-  int32_t* value;
-  Event written;
-};
-
 inline constexpr int64_t kLandingBytes = 64 << 20;
 inline constexpr int kMaxLandings = 4;
 
@@ -57,9 +46,8 @@ class Device {
     ReadBack(to, from, bytes, idle_stream_);
   }
 
-  Note NewNote();
-  void WriteNote(const Note& note, const void* from, Stream stream);
-  bool IsWritten(const Note& note) const;
+  // A word of host memory that kernels can write at the same address. It is never freed.
+  int32_t* PinWord();
 
   // Makes the side streams wait for what is queued on `stream`, and the other way round.
   void Fork(Stream stream);

@@ -8,16 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "waiting.h"
-
 namespace qdp {
 namespace {
 
 struct Slot {
   Device* device;
   std::shared_ptr<Transfer> transfer;
-  Note note;
-  bool replied;
 };
 
 struct Exchange {
@@ -68,9 +64,8 @@ class HeldTables {
 }  // namespace
 
 void OpenMailbox(Mailbox mailbox, Device& device) {
-  const Note note = device.NewNote();
   std::lock_guard lock(exchange().mutex);
-  exchange().slots[mailbox] = {&device, nullptr, note, false};
+  exchange().slots[mailbox] = {&device, nullptr};
 }
 
 Device& DeviceOf(Mailbox mailbox) {
@@ -92,31 +87,6 @@ std::shared_ptr<Transfer> Posted(Mailbox mailbox) {
 void Withdraw(Mailbox mailbox) {
   const auto transfer = WithSlot(mailbox, [](Slot& slot) { return std::move(slot.transfer); });
   if (transfer) transfer->Cancel();
-}
-
-void Reply(Mailbox mailbox, const void* value, Stream stream) {
-  const Slot copy = WithSlot(mailbox, [](Slot& slot) { return slot; });
-  copy.device->WriteNote(copy.note, value, stream);
-  WithSlot(mailbox, [](Slot& slot) { slot.replied = true; });
-}
-
-std::optional<int32_t> AwaitReply(Mailbox mailbox, std::chrono::milliseconds timeout) {
-  const auto end = std::chrono::steady_clock::now() + timeout;
-  Slot copy{};
-  const auto sent = [&] {
-    if (!copy.replied) copy = WithSlot(mailbox, [](Slot& slot) { return slot; });
-    return copy.replied;
-  };
-  // The usual reply, -1, is watched for in memory: the driver's lock, like a nap, can put this
-  // thread to sleep for longer than a small batch takes.
-  const auto changed = [&] { return sent() && copy.note.Peek() != Note::kBlank; };
-  if (!StayAwake(std::chrono::milliseconds(2), changed) || copy.note.Peek() != -1) {
-    const auto arrived = [&] { return sent() && copy.device->IsWritten(copy.note); };
-    WaitUntil([&] { return arrived() || std::chrono::steady_clock::now() > end; });
-    if (!arrived()) return std::nullopt;
-  }
-  WithSlot(mailbox, [](Slot& slot) { slot.replied = false; });
-  return copy.note.Peek();
 }
 
 void AddTable(int32_t id, Table table) {

@@ -1,10 +1,8 @@
 // Where Python leaves host memory for the handlers to find. Nothing here depends on XLA.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
-#include <optional>
 
 #include "device.h"
 #include "source.h"
@@ -29,12 +27,6 @@ std::shared_ptr<Transfer> Posted(Mailbox mailbox);
 void Withdraw(Mailbox mailbox);
 
 Device& DeviceOf(Mailbox mailbox);
-
-// Sends an int32 on the device back to the mailbox, once `stream` has computed it.
-void Reply(Mailbox mailbox, const void* value, Stream stream);
-
-// Takes that reply, or nothing if it has not come in time.
-std::optional<int32_t> AwaitReply(Mailbox mailbox, std::chrono::milliseconds timeout);
 
 void AddTable(int32_t id, Table table);
 

@@ -28,7 +28,6 @@ struct Place {
 // What a handler is called with.
 struct Operands {
   Int32Buffer first;
-  ffi::RemainingArgs rest;
   Result out;
   ffi::Dictionary attributes;
 };
@@ -52,17 +51,11 @@ void TakeRows(Place place, Operands call) {
        call.out->untyped_data(), call.out->size_bytes(), place.stream);
 }
 
-// Its result is its last operand, aliased.
-void SendReply(Place place, Operands call) {
-  const Int32Buffer value = Required(call.rest.get<Int32Buffer>(0));
-  Reply(call.first.untyped_data(), value.untyped_data(), place.stream);
-}
-
 template <Platform platform, auto handler>
-ffi::Error Guarded(Stream stream, int32_t ordinal, Int32Buffer first, ffi::RemainingArgs rest,
-                   Result out, ffi::Dictionary attributes) {
+ffi::Error Guarded(Stream stream, int32_t ordinal, Int32Buffer first, Result out,
+                   ffi::Dictionary attributes) {
   try {
-    handler({platform, stream, ordinal}, {first, rest, out, attributes});
+    handler({platform, stream, ordinal}, {first, out, attributes});
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("qdp_jax: ") + error.what());
@@ -75,7 +68,6 @@ template <typename Binding, typename Function>
 const ffi::Ffi* Bind(Binding&& context, Function function) {
   return std::move(context)
       .template Arg<Int32Buffer>()
-      .RemainingArgs()
       .template Ret<ffi::AnyBuffer>()
       .Attrs()
       .To(function)
@@ -98,7 +90,7 @@ XLA_FFI_Error* Call(XLA_FFI_CallFrame* frame) {
 
 template <Platform platform>
 constexpr XLA_FFI_Handler* kHandlers[] = {Call<platform, Open>, Call<platform, Receive>,
-                                          Call<platform, TakeRows>, Call<platform, SendReply>};
+                                          Call<platform, TakeRows>};
 
 }  // namespace
 

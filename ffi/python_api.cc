@@ -10,6 +10,7 @@
 
 #include "exchange.h"
 #include "stats.h"
+#include "waiting.h"
 
 #define QDP_EXPORT extern "C" [[gnu::visibility("default")]]
 
@@ -68,13 +69,20 @@ QDP_EXPORT int qdp_await_delivery(Mailbox mailbox, int milliseconds) {
   return over ? status : kPending;
 }
 
-QDP_EXPORT int qdp_await_reply(Mailbox mailbox, int milliseconds, int32_t* value) {
-  bool over = true;
-  const int status = Guarded([&] {
-    const auto reply = AwaitReply(mailbox, std::chrono::milliseconds(milliseconds));
-    if ((over = reply.has_value())) *value = *reply;
-  });
-  return over ? status : kPending;
+QDP_EXPORT int qdp_pin_word(Mailbox mailbox, int32_t** word) {
+  return Guarded([&] { *word = DeviceOf(mailbox).PinWord(); });
+}
+
+// The word's value once it is no longer `blank`, or when the time is up.
+QDP_EXPORT int32_t qdp_watch_word(const int32_t* word, int32_t blank, int milliseconds) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(milliseconds);
+  int32_t value = blank;
+  const auto changed = [&] { return (value = __atomic_load_n(word, __ATOMIC_ACQUIRE)) != blank; };
+  // A nap can last longer than a batch takes.
+  if (!StayAwake(std::chrono::milliseconds(2), changed)) {
+    WaitUntil([&] { return changed() || std::chrono::steady_clock::now() > end; });
+  }
+  return value;
 }
 
 QDP_EXPORT int qdp_withdraw(Mailbox mailbox) {

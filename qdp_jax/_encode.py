@@ -45,11 +45,10 @@ def encode(
         FileNotFoundError: If there is no such file.
         MemoryError: If the states cannot fit, before anything is allocated.
     """
-    call = None
-    if columns is None and _shortcut.takes(data):
-        call = _shortcut.Call(data, encoding, num_qubits, dtype, nulls, invalid, device)
-        if (states := call.repeat()) is not None:
-            return states
+    given, options = data, (dtype, nulls, invalid, device)
+    key = _shortcut.key_of(data, jax.enable_x64.value, encoding, num_qubits, *options)
+    if columns is None and (states := _shortcut.repeat(key, data)) is not None:
+        return states
     if isinstance(_first_value(data), jax.core.Tracer):
         raise TypeError(_resident.TRACED)
     data = vector_as_array(data, Selection.checked(None, nulls))
@@ -96,8 +95,8 @@ def encode(
             index = tuple(map(int, np.unravel_index(error.row, batch)))
             raise InvalidRowError(index, error.reason) from None
         raise
-    if call is not None and flat is data:
-        call.remember(job, flat, device)
+    if key is not None and flat is data:
+        _shortcut.remember(key, given, job, flat, device)
     if len(batch) == 1:
         return states
     with job.scope():

@@ -77,11 +77,11 @@ def _encode_by_shard(rows: RowStream, job: Job, device: Any) -> jax.Array:
 
 def _encode_at_once(part: Part, job: Job, local: jax.Device, device: Any) -> jax.Array:
     """One part on one device, for which the way that its verdict takes is much of the time."""
-    reply, results = _replies.Reply(local), []
+    reply, results = _replies.Reply.blank(local), []
 
     def step(parcel: Parcel) -> jax.Array:
         with jax.profiler.TraceAnnotation("qdp_jax.encode"):
-            results.append(_encode_with_reply(parcel, reply.box.array, job))
+            results.append(_encode_with_reply(parcel, reply.note, job, local))
         return results[0]
 
     shipment.ship([Order(part.blocks, job.row_dtype, job.narrowing, local, step)])
@@ -219,9 +219,9 @@ def _encode(parcel: Parcel, job: Job | None) -> tuple[jax.Array, jax.Array | Non
     return states, job.first_invalid(states) if job.raises else None
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _encode_with_reply(parcel: Parcel, box: jax.Array, job: Job) -> jax.Array:
-    return _replies.states_with_reply(job, parcel.open(), box)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _encode_with_reply(parcel: Parcel, note: jax.Array, job: Job, device: jax.Device) -> jax.Array:
+    return _replies.states_with_reply(job, device, parcel.open(), note)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -57,3 +57,9 @@ def array_from_capsule(capsule: Any, device: Any, stream: int | None) -> jax.Arr
     """`jax.dlpack.from_dlpack` without its narrowing of 64-bit types, at a tenth of the cost."""
     with jax.enable_x64(True):
         return _jax.dlpack_managed_tensor_to_buffer(capsule, device, stream)
+
+
+def uncommitted(array: jax.Array) -> jax.Array:
+    """The same memory, as an argument that does not tie a call's results to its device."""
+    make: Any = type(array)
+    return make(jax.typeof(array), array.sharding, [array], committed=False)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from qdp_jax import _checks, _encoders, _memory, _placement, _tensors
+from qdp_jax import _checks, _encoders, _memory, _placement
 from qdp_jax._families.base import States
 from qdp_jax._narrowing import Narrowing
 from qdp_jax._plan import Plan, host_narrowing, plan_of
@@ -22,6 +22,7 @@ NAMED = {
     name: getattr(_encoders, name)
     for name in ("amplitude", "angle", "basis", "phase", "iqp", "iqp_z")
 }
+_NO_SCOPE = contextlib.nullcontext()
 
 
 def resolve(encoding: EncodingLike, num_qubits: int | None) -> Plan | Callable[..., jax.Array]:
@@ -72,8 +73,20 @@ class Job:
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Rows must be uploaded and encoded in here, on any thread: it admits 64-bit types."""
-        wide = _tensors.admitting(self.row_dtype, self.dtype)
-        return _without_checks(wide) if jax.debug_nans.value or jax.debug_infs.value else wide
+        wide = jax.enable_x64(True) if self._is_wide else _NO_SCOPE
+        debugs = jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit
+        return self._without_debugging(wide) if debugs else wide
+
+    @contextlib.contextmanager
+    def _without_debugging(self, scope: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        """JAX's checks would take the NaN of an invalid row for a fault, and kernels need jit."""
+        unjitted = jax.config.jax_disable_jit and self.op is None
+        with scope, jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(unjitted):
+            yield
+
+    @functools.cached_property
+    def _is_wide(self) -> bool:
+        return _checks.is_wide(self.row_dtype) or _checks.is_wide(self.dtype)
 
     def row_placement(self, device: Any) -> Any:
         """Where the (rows, width) input goes for states on `device`, which may split each state."""
@@ -123,15 +136,20 @@ class Job:
         return InvalidRowError(number, reason)
 
     @functools.cached_property
-    def _bytes_a_state(self) -> int:
+    def bytes_a_state(self) -> int:
         if self.op is None:
             return self.state_size * self.dtype.itemsize
         return _memory.bytes_needed(self.op, 1, 0)
 
+    @functools.cached_property
+    def _description(self) -> str:
+        # NumPy takes as long to name a type as a GPU does to start a kernel.
+        return f"{self.state_size:,} {self.dtype} amplitudes"
+
     def require_memory(self, rows: int, device: Any, input_rows: int = 0) -> None:
         """Raises MemoryError unless the states fit, beside `input_rows` yet to be uploaded."""
-        needed = rows * self._bytes_a_state + input_rows * self.width * self.row_dtype.itemsize
-        what = f"{rows:,} states of {self.state_size:,} {self.dtype} amplitudes"
+        needed = rows * self.bytes_a_state + input_rows * self.width * self.row_dtype.itemsize
+        what = f"{rows:,} states of {self._description}"
         if not isinstance(device, Sharding):
             _memory.require(needed, device or default_device(), what)
             return
@@ -143,13 +161,6 @@ class Job:
             share = 1 / device.num_devices
         for local in device.addressable_devices:
             _memory.require(math.ceil(needed * share), local, what)
-
-
-@contextlib.contextmanager
-def _without_checks(scope: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-    """JAX's checks would take the NaN that marks an invalid row for a fault."""
-    with scope, jax.debug_nans(False), jax.debug_infs(False):
-        yield
 
 
 class InvalidRowError(ValueError):

@@ -72,10 +72,14 @@ def to_torch(states: jax.Array) -> "torch.Tensor":
 def capsule(states: jax.Array, device: tuple[int, int], stream: "torch.cuda.Stream") -> Any:
     """A DLPack capsule of states that nothing else holds, and for which `stream` need not wait.
 
-    JAX's own would not say when it is dropped. NumPy's drops the array's base, and never touches
-    the memory, so it only needs to be told the true device.
+    JAX's own would not say when it is dropped. NumPy's drops the array's base.
     """
-    result = np.asarray(_Loan(states, stream)).__dlpack__()
+    return placed_capsule(np.asarray(_Loan(states, stream)), device)
+
+
+def placed_capsule(array: np.ndarray, device: tuple[int, int]) -> Any:
+    """A capsule that says the memory is on `device`. NumPy never touches it, and need not know."""
+    result = array.__dlpack__()
     head = _TensorHead.from_address(_capsule_pointer(result, b"dltensor"))
     head.kind, head.number = device
     return result

@@ -50,7 +50,8 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
             placed = rows.astype(job.row_dtype)
             placed = jax.device_put(placed, job.row_placement(device)) if moves else placed
     if (job.raises or wait) and _replies.can_encode(job, placed):
-        states, number = _replies.encoder(job)(placed, placed.device)
+        states, reply = _replies.encoder(job, placed.device)(placed)
+        number = reply.take(states)
     else:
         states, number = _run(placed, job, wait)
     if isinstance(states, jax.core.Tracer):

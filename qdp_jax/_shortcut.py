@@ -7,82 +7,94 @@ batch. PyTorch hands out the same addresses again and again, so both can be reme
 import functools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from qdp_jax import _replies, _tensors
+from qdp_jax import _memory, _replies, _tensors
 from qdp_jax._jax_internals import array_from_capsule
 from qdp_jax._job import Job
 
 _MAX_REMEMBERED = 256
-_remembered: dict[Any, tuple[Job, _replies.Encoder, jax.Device]] = {}
+# Each call's encoder and device, and the bytes that it needs.
+_remembered: dict[Any, tuple[_replies.Encoder, jax.Device, int]] = {}
 
 
-def takes(data: Any) -> bool:
-    """Whether this is a matrix on a GPU, whose memory holds its values row by row."""
-    return (
+def key_of(data: Any, x64: bool, encoding: Any, num_qubits: Any, *keywords: Any) -> Any:
+    """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
+    if (
         _tensors.is_torch(data)
+        and isinstance(encoding, str)  # A function may close over values that change.
         and data.is_cuda
         and data.layout is sys.modules["torch"].strided
         and not (data.is_nested or data.is_conj() or data.is_neg() or data.is_quantized)
-        and data.ndim == 2
+        and len(shape := data.shape) == 2
         and data.is_contiguous()
-    )
+    ):
+        # The type tells 1 from 1.0 and True.
+        form = shape, data.dtype, data.get_device()
+        return form, x64, encoding, num_qubits, type(num_qubits), keywords
+    return None
 
 
-class Call:
-    """One call of `encode`, on a tensor that `takes` accepts."""
+def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None = None) -> Any:
+    """The states, or None if the call must go the long way, as it must to raise an error.
 
-    def __init__(self, tensor: Any, encoding: Any, *keywords: Any) -> None:
-        self._tensor = tensor
-        self._form = tensor.shape, tensor.dtype, tensor.get_device()
-        # A function may close over values that change. The types tell 1 from 1.0 and True.
-        key = self._form, encoding, keywords, type(keywords[0]), jax.enable_x64.value
-        self._key = key if isinstance(encoding, str) else None
-
-    def repeat(self) -> jax.Array | None:
-        """The states, or None if the call must go the long way, as it must to raise an error."""
-        try:
-            job, encode, device = _remembered[self._key]
-        except KeyError:
+    With `wrap`, the result is what that makes of the states and of PyTorch's current stream. It
+    runs while the GPU does, so it must not read the states.
+    """
+    try:
+        encode, device, needed = _remembered[key]
+    except (KeyError, TypeError):  # A keyword may not be hashable.
+        return None
+    address, form = tensor.data_ptr(), key[0]
+    # A subclass that wraps other tensors has no address.
+    if not address or address % _tensors.ALIGNMENT or not _memory.fits(needed, device):
+        return None
+    rows, stream = _view(address, form), _tensors.torch_stream(form[2])
+    if rows.is_deleted():
+        _view.cache_clear()
+        return None
+    # A remembered array cannot be made to wait for the tensor, so this thread does.
+    stream.synchronize()
+    states, reply = encode(rows)
+    try:
+        if isinstance(states, jax.core.Tracer):
             return None
-        except TypeError:  # A keyword cannot be hashed.
-            self._key = None
-            return None
-        address, (shape, _, number) = self._tensor.data_ptr(), self._form
-        # A subclass that wraps other tensors has no address.
-        is_readable = address and not address % _tensors.ALIGNMENT
-        if not is_readable or (stream := _tensors.torch_stream(number)) is None:
-            return None
-        # A remembered array cannot be made to wait for the tensor, so this thread does.
-        stream.synchronize()
-        rows = _view(address, *self._form)
-        if rows.is_deleted():
-            _view.cache_clear()
-            return None
-        job.require_memory(shape[0], device)
-        states, first_invalid = encode(rows, device)
-        return None if first_invalid >= 0 or isinstance(states, jax.core.Tracer) else states
+        result = states if wrap is None else wrap(states, stream)
+    finally:
+        first_invalid = reply.take(states)
+    return result if first_invalid < 0 else None
 
-    def remember(self, job: Job, rows: Any, device: Any) -> None:
-        """Notes that the call came to encoding `rows`, the imported tensor, on `device`."""
-        if (
-            self._key is not None
-            and _replies.can_encode(job, rows)
-            and device in (None, rows.device)
-            and rows.dtype == job.row_dtype
-            and rows.unsafe_buffer_pointer() == self._tensor.data_ptr()
-        ):
-            if len(_remembered) >= _MAX_REMEMBERED:
-                _remembered.clear()
-            _remembered[self._key] = job, _replies.encoder(job), rows.device
+
+def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
+    """Notes that the call came to encoding `rows`, the imported tensor, on `device`."""
+    if (
+        _is_hashable(key)
+        and _replies.can_encode(job, rows)
+        and device in (None, rows.device)
+        and rows.dtype == job.row_dtype
+        and rows.unsafe_buffer_pointer() == tensor.data_ptr()
+    ):
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        encode = _replies.encoder(job, rows.device)
+        _remembered[key] = encode, rows.device, len(rows) * job.bytes_a_state
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
 
 
 @functools.lru_cache(_MAX_REMEMBERED)
-def _view(address: int, shape: Any, dtype: Any, number: int) -> jax.Array:
+def _view(address: int, form: Any) -> jax.Array:
     """An array over memory that it does not own. Only a call that holds the owner may read it."""
-    torch = sys.modules["torch"]
+    torch, (shape, dtype, number) = sys.modules["torch"], form
     size = shape.numel() * dtype.itemsize
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
     memory = types.SimpleNamespace(__cuda_array_interface__=interface)

@@ -201,13 +201,14 @@ def _ready_stream(device: Any, number: int) -> Any:
     return sys.modules["torch"].cuda.ExternalStream(stream, number)
 
 
-def torch_stream(number: int) -> "torch.cuda.Stream | None":
-    """PyTorch's current stream on a GPU, if PyTorch is using any."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return None
+def torch_uses_gpus() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+
+
+def torch_stream(number: int) -> "torch.cuda.Stream":
+    """PyTorch's current stream on a GPU, once `torch_uses_gpus`."""
     # Asking for the handle takes a twentieth as long as making an object of it.
-    return _stream_object(number, torch._C._cuda_getCurrentRawStream(number))
+    return _stream_object(number, sys.modules["torch"]._C._cuda_getCurrentRawStream(number))
 
 
 @functools.lru_cache(256)

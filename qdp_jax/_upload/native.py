@@ -18,7 +18,7 @@ from qdp_jax._narrowing import Narrowing
 
 # These follow the enumerations in ffi/.
 PLATFORMS = ("cpu", "CUDA", "ROCM")
-_TARGETS = ("qdp_jax_open", "qdp_jax_receive", "qdp_jax_take", "qdp_jax_reply")
+_TARGETS = ("qdp_jax_open", "qdp_jax_receive", "qdp_jax_take")
 _TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "bfloat16", *"fdFD")
 _NARROWINGS = (Narrowing.CAST, Narrowing.SCALE_ROWS, Narrowing.REDUCE_ANGLES, Narrowing.CHECK_INDEX)
 PENDING, _FAILED, _OUT_OF_RANGE = 1, 2, 3
@@ -36,7 +36,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "qdp_load_driver": (c_int, [c_int]),
     "qdp_post": (c_int, [c_void_p, c_void_p, c_int64, c_int64, c_int, c_int, c_bool]),
     "qdp_await_delivery": (c_int, [c_void_p, c_int]),
-    "qdp_await_reply": (c_int, [c_void_p, c_int, c_void_p]),
+    "qdp_pin_word": (c_int, [c_void_p, c_void_p]),
+    "qdp_watch_word": (c_int32, [c_void_p, c_int32, c_int]),
     "qdp_withdraw": (c_int, [c_void_p]),
     "qdp_read_back": (c_int, [c_void_p, c_void_p, c_void_p, c_int64]),
     "qdp_add_table": (c_int, [c_int32, c_int64, c_int64, c_void_p]),

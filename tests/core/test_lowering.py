@@ -1,5 +1,6 @@
 """What reaches the GPU compilers. None of this needs a GPU."""
 
+import functools
 import sys
 import types
 
@@ -12,6 +13,8 @@ from jax.extend.mlir import ir
 import qdp_jax
 from qdp_jax import _dispatch
 from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.tiles import Target
+from qdp_jax.pallas_kernels.verdict import with_verdict
 from tests import oracle
 from tests.core.common import encoder, lower_for
 
@@ -202,6 +205,15 @@ def test_the_fidelity_kernels_compile_to_machine_code(platform, tmp_path):
     pytest.importorskip("triton")
     lowered = lower_for(platform, qdp_jax.fidelity_kernel, np.ones((3, 3000), np.complex64))
     check_machine_code(lowered, platform, tmp_path)
+
+
+@each_platform
+@pytest.mark.parametrize("known", [None, np.int32(3)])
+def test_the_verdict_compiles_to_machine_code(platform, known, tmp_path):
+    pytest.importorskip("triton")
+    function = functools.partial(with_verdict, target=Target(platform, ""))
+    arguments = np.ones((77, 4), np.complex64), np.ones((1, 1), np.int32), known
+    check_machine_code(lower_for(platform, function, *arguments), platform, tmp_path)
 
 
 def check_machine_code(lowered, platform, folder):

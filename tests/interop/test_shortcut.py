@@ -1,31 +1,13 @@
-"""Repeated calls of `encode` on a GPU tensor, and the replies through which they hear of faults."""
-
-import concurrent.futures
+"""Repeated calls of `encode` on a GPU tensor."""
 
 import jax
 import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax import _job, _replies, _resident, _shortcut, _tensors
-from qdp_jax._upload import mailbox
+from qdp_jax import _memory, _resident, _shortcut
+from qdp_jax.compat.qumat import QdpEngine
 from tests import oracle
-
-
-@pytest.mark.parametrize(("invalid", "reply"), [("raise", 2), ("nan", -1)])
-def test_the_handler_replies_with_the_first_invalid_row(invalid, reply):
-    job = _job.prepare(_job.resolve("angle", None), 3, np.float32, invalid=invalid, on_host=False)
-    device, x = jax.devices()[0], oracle.sample("angle", 3, (5,))
-    broken = np.where(np.isin(np.arange(5), [2, 4])[:, None], np.float32(np.nan), x)
-    assert mailbox.handlers_run(device)
-
-    def encode(rows):
-        return _replies.encoder(job)(jax.device_put(rows, device), device)
-
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(encode, [x, broken] * 20))
-    assert [number for _, number in results] == [-1, reply] * 20
-    assert max(oracle.error(states, oracle.angle(x)) for states, _ in results[::2]) < 5e-6
 
 
 @pytest.fixture
@@ -35,18 +17,16 @@ def torch():
 
 
 def test_a_call_with_an_unhashable_keyword_is_not_remembered(torch):
-    tensor = torch.ones(1, 2)
-    call = _shortcut.Call(tensor, "angle", np.array(2))
-    assert call.repeat() is None
-    call.remember(None, None, None)
+    tensor, key = torch.ones(1, 2), ("angle", np.array(2))
+    assert _shortcut.repeat(key, tensor) is None
+    _shortcut.remember(key, tensor, None, None, None)
     assert not _shortcut._remembered
 
 
 def test_a_tensor_with_no_address_goes_the_long_way(torch, monkeypatch):
-    call = _shortcut.Call(torch._efficientzerotensor((1, 2)), "angle", None)
-    monkeypatch.setitem(_shortcut._remembered, call._key, (None, None, None))
-    monkeypatch.setattr(_tensors, "torch_stream", lambda _: pytest.fail("It took the shortcut."))
-    assert call.repeat() is None
+    monkeypatch.setitem(_shortcut._remembered, "key", (None, None, 0))
+    monkeypatch.setattr(_shortcut, "_view", lambda *_: pytest.fail("It took the shortcut."))
+    assert _shortcut.repeat("key", torch._efficientzerotensor((1, 2))) is None
 
 
 @pytest.fixture
@@ -92,6 +72,8 @@ def test_a_repeat_that_differs_is_not_taken_for_the_last(torch):
     with pytest.raises(ValueError, match=r"Row 2 .*norm is zero"):
         qdp_jax.encode(tensor)
     assert np.isnan(qdp_jax.encode(tensor, invalid="nan")[2]).all()
+    with jax.disable_jit(), pytest.raises(ValueError, match="Row 2 "):
+        qdp_jax.encode(tensor)
 
 
 @pytest.mark.gpu
@@ -99,4 +81,41 @@ def test_a_repeat_survives_the_deletion_of_its_view(torch):
     tensor = torch.tensor([[3.0, 4.0]]).cuda()
     for _ in range(3):
         assert oracle.error(qdp_jax.encode(tensor), np.array([[0.6, 0.8]])) < 5e-6
-        _shortcut._view(tensor.data_ptr(), tensor.shape, tensor.dtype, 0).delete()
+        _shortcut._view(tensor.data_ptr(), (tensor.shape, tensor.dtype, 0)).delete()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", oracle.ENCODINGS)
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 5e-6), ("float64", 1e-12)])
+def test_repeats_of_the_drop_in(name, precision, bound, torch, long_ways):
+    engine, side, results = QdpEngine(precision=precision), torch.cuda.Stream(), []
+    batches = [oracle.sample(name, 4, (3,), seed=seed) for seed in range(4)]
+    for x in batches:
+        tensor = torch.from_numpy(x.reshape(3, -1)).cuda()
+        results.append(engine.encode(tensor, 4, name.replace("_", "-")))
+    assert len(long_ways) == 1
+    # Each is taken in another way: only the second is the one that a repeat prepares for.
+    taken = [torch.from_dlpack(result) for result in results[:2]]
+    with torch.cuda.stream(side):
+        taken.append(torch.from_dlpack(results[2]))
+    taken.append(torch.from_dlpack(results[3].__dlpack__()))
+    for x, result, states in zip(batches, results, taken, strict=True):
+        assert oracle.error(states.cpu().numpy(), oracle.state(name, x, 4)) < bound
+        with pytest.raises(RuntimeError, match="already consumed"):
+            torch.from_dlpack(result)
+
+
+@pytest.mark.gpu
+def test_the_drop_in_still_refuses_what_follows_a_good_call(torch, monkeypatch):
+    engine, tensor = QdpEngine(), torch.ones(256, 1 << 16, device="cuda")
+    for _ in range(2):
+        engine.encode(tensor, 16)
+    with pytest.raises(RuntimeError, match="must be a positive integer"):
+        engine.encode(tensor, 16.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(_memory, "free_bytes", lambda _: 1000)
+        with pytest.raises(MemoryError, match="1,000 are free"):
+            engine.encode(tensor, 16)
+    tensor[200] = 0
+    with pytest.raises(RuntimeError, match="Sample 200 has zero or non-finite norm"):
+        engine.encode(tensor, 16)

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import qdp_jax
-from qdp_jax import _host, _job, _replies
+from qdp_jax import _host, _job
 from tests import oracle
 from tests.upload.common import LAYOUTS, SMALL_CHUNK, cpu_sharding, random
 
@@ -129,10 +129,11 @@ def test_the_first_invalid_row_is_named(route, small_parts, row):
     assert oracle.error(states[valid], oracle.amplitude(x[valid])) < TOLERANCE
 
 
+@pytest.mark.gpu
 def test_a_single_part_replies_from_inside_its_call(staged, monkeypatch):
-    monkeypatch.setattr(_replies, "_PLATFORMS", ("cpu", "gpu"))
     monkeypatch.delattr(_host, "read_scalar")
     x, device = random(9, 4), jax.devices()[-1]
+    assert not qdp_jax.encode(x).committed
     states = qdp_jax.encode(x, device=device)
     assert states.committed
     assert states.device == device

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 import qdp_jax
-from qdp_jax import _tensors
+from qdp_jax import _shortcut, _tensors
 from qdp_jax._readers import is_file_or_table
 from qdp_jax.compat.qiskit import raw_feature_vector
 from qdp_jax.compat.qumat import _arguments, _backends, _errors, _inputs
@@ -30,12 +31,23 @@ class Route:
             self.backend, _arguments.integer("device_id", device_id, 0)
         )
         number = 0 if self.backend == "cpu" else self.device.local_hardware_id
-        self._dlpack_device = _DLPACK_TYPES[self.backend], number
+        self.wrapped = functools.partial(NativeQuantumTensor, (_DLPACK_TYPES[self.backend], number))
         self._x64 = self.dtype == np.complex128
+        self._options: dict[str, Any] = {
+            "dtype": self.dtype,
+            "nulls": "fill_zero",
+            "invalid": "raise",
+            "device": self.device,
+        }
 
-    def wrapped(self, states: jax.Array, data: Any = None) -> NativeQuantumTensor:
-        # A tensor's states were searched for invalid rows just as they are returned.
-        return NativeQuantumTensor(states, self._dlpack_device, _tensors.is_torch(data))
+    def tensor(self, data: Any, num_qubits: int, method: str) -> NativeQuantumTensor:
+        """`encode`, wrapped. A call that `qdp_jax.encode` remembers needs no checks here either."""
+        key = _shortcut.key_of(data, self._x64, method, num_qubits, *self._options.values())
+        try:
+            repeated = _shortcut.repeat(key, data, self.wrapped)
+        except _errors.FAILURES as error:
+            raise _translated(error, method, num_qubits) from None
+        return repeated or self.wrapped(self.encode(data, num_qubits, method))
 
     def encode(self, data: Any, num_qubits: int, method: str) -> jax.Array:
         method, num_qubits = _arguments.method(method), _arguments.qubits(num_qubits)
@@ -47,15 +59,7 @@ class Route:
                 data = _arguments.path(data)
                 columns = _inputs.columns_of(data)
             with jax.enable_x64(self._x64):
-                states = qdp_jax.encode(
-                    data,
-                    num_qubits,
-                    method,
-                    dtype=self.dtype,
-                    columns=columns,
-                    nulls="fill_zero",
-                    device=self.device,
-                )
+                states = qdp_jax.encode(data, num_qubits, method, columns=columns, **self._options)
                 return states[None] if states.ndim == 1 else states
         except _errors.FAILURES as error:
             raise _translated(error, method, num_qubits) from None
@@ -137,10 +141,9 @@ class QdpEngine:
 
         The result is for one `from_dlpack`. On "amd" it is a `torch.Tensor`, as in Mahout.
         """
-        states = self._route.encode(data, num_qubits, encoding_method)
         if self.backend == "amd":
-            return qdp_jax.to_torch(states)
-        return self._route.wrapped(states, data)
+            return qdp_jax.to_torch(self._route.encode(data, num_qubits, encoding_method))
+        return self._route.tensor(data, num_qubits, encoding_method)
 
 
 class RustQdpEngine:
@@ -152,7 +155,7 @@ class RustQdpEngine:
     def encode(
         self, data: Any, num_qubits: int, encoding_method: str = "amplitude"
     ) -> NativeQuantumTensor:
-        return self._route.wrapped(self._route.encode(data, num_qubits, encoding_method), data)
+        return self._route.tensor(data, num_qubits, encoding_method)
 
     encode_from_list = encode_from_numpy = encode_from_pytorch = encode
 

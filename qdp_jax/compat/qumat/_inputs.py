@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qdp_jax import _shortcut, _tensors
+from qdp_jax import _tensors
 from qdp_jax._plan import host_array
 from qdp_jax.compat.qumat import _arguments
 from qdp_jax.compat.qumat._errors import QdpError
@@ -16,7 +16,8 @@ from qdp_jax.compat.qumat._errors import QdpError
 
 def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool) -> Any:
     """An array or tensor as two axes, the first of which counts samples."""
-    if _shortcut.takes(data):
+    if _tensors.is_torch(data) and data.is_cuda and not data.is_nested and data.ndim == 2:
+        # Left as it is, so that `encode` can remember the call.
         array, is_tensor, on_gpu, place = data, True, True, _tensors.jax_device(data.device)
     else:
         array, is_tensor = _tensors.as_array(data), _tensors.is_tensor(data)

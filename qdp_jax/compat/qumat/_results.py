@@ -13,11 +13,15 @@ class NativeQuantumTensor:
     """A (rows, 2**n) batch of states that one DLPack consumer may take over, and then write to."""
 
     def __init__(
-        self, states: jax.Array, dlpack_device: tuple[int, int], is_finished: bool = False
+        self, dlpack_device: tuple[int, int], states: jax.Array, ready_for: Any = None
     ) -> None:
+        """`ready_for` is a PyTorch stream that will not have to wait for the states."""
+        self._dlpack_device, capsules = dlpack_device, {}
+        if ready_for is not None:
+            capsule = _lending.capsule(states, dlpack_device, ready_for)
+            capsules[_lending.dlpack_stream(ready_for)] = capsule
         # A list's pop is atomic, so two threads cannot both win.
-        self._unclaimed: list[Any] = [states]
-        self._dlpack_device, self._is_finished = dlpack_device, is_finished
+        self._unclaimed: list[Any] = [(states, capsules)]
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._dlpack_device
@@ -32,31 +36,35 @@ class NativeQuantumTensor:
     ) -> Any:
         # An unversioned capsule, which every consumer takes, is never marked read-only.
         try:
-            states = self._unclaimed.pop()
+            states, capsules = self._unclaimed.pop()
         except IndexError:
             raise QdpError(
                 "This DLPack tensor was already consumed, and can be exported only once. Keep "
                 "what the first from_dlpack returned."
             ) from None
         try:
-            return self._export(states, stream, dl_device, copy)
+            if copy or dl_device not in (None, self._dlpack_device):
+                return _exported(states, stream, dl_device, copy)
+            return capsules[stream] if stream in capsules else self._lent(states, stream)
         except Exception:
-            self._unclaimed.append(states)
+            self._unclaimed.append((states, capsules))
             raise
 
-    def _export(self, states: Any, stream: int | None, dl_device: Any, copy: bool | None) -> Any:
-        moves = copy or dl_device not in (None, self._dlpack_device)
+    def _lent(self, states: Any, stream: int | None) -> Any:
         kind, number = self._dlpack_device
-        if kind in _tensors.GPU_PLATFORMS and not moves:
+        exported = _exported(states, stream)  # Makes the stream wait.
+        if kind in _tensors.GPU_PLATFORMS and _tensors.torch_uses_gpus():
             current = _tensors.torch_stream(number)
-            if current is not None and stream == _lending.dlpack_stream(current):
-                if not self._is_finished:
-                    states.__dlpack__(stream=stream)  # Makes the stream wait.
+            if stream == _lending.dlpack_stream(current):
                 return _lending.capsule(states, self._dlpack_device, current)
-        with _tensors.admitting(states.dtype):
-            return states.__dlpack__(
-                stream=None if stream == -1 else stream, dl_device=dl_device, copy=copy
-            )
+        return exported
+
+
+def _exported(states: Any, stream: int | None, dl_device: Any = None, copy: Any = None) -> Any:
+    with _tensors.admitting(states.dtype):
+        return states.__dlpack__(
+            stream=None if stream == -1 else stream, dl_device=dl_device, copy=copy
+        )
 
 
 @dataclasses.dataclass

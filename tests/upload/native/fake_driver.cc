@@ -101,10 +101,7 @@ int Copy(const char* name, void* to, const void* from, size_t bytes, Stream* str
   if (int fault = Fault(name, stream->device)) return fault;
   stream->Push([=] {
     std::this_thread::sleep_for(std::chrono::microseconds(300));
-    if (bytes != sizeof(int32_t)) return void(std::memcpy(to, from, bytes));
-    // A reply is watched for as it lands.
-    __atomic_store_n(static_cast<int32_t*>(to), *static_cast<const int32_t*>(from),
-                     __ATOMIC_RELEASE);
+    std::memcpy(to, from, bytes);
   });
   return 0;
 }

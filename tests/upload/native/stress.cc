@@ -235,24 +235,6 @@ void Gathered(Gpu& gpu, int32_t id, int64_t count, std::mt19937& random) {
   }
 }
 
-// A reply carries what the kernel before it wrote, and is taken just once.
-void Replied(Gpu& gpu, int32_t wanted, milliseconds delay) {
-  int32_t value = 99;
-  const Mailbox mailbox = &value;
-  OpenMailbox(mailbox, gpu.device);
-  REQUIRE(!AwaitReply(mailbox, milliseconds(0)));
-  std::thread handler([&] {
-    fake::Launch(gpu.stream, [&] {
-      std::this_thread::sleep_for(delay);
-      value = wanted;
-    });
-    Reply(mailbox, &value, gpu.stream);
-  });
-  REQUIRE(AwaitReply(mailbox, milliseconds(60000)) == wanted);
-  handler.join();
-  REQUIRE(!AwaitReply(mailbox, milliseconds(0)));
-}
-
 void EightThreadsOnTwoDevices(Gpu& first, Gpu& second) {
   std::vector<std::thread> threads;
   for (int number = 0; number < 8; ++number) {
@@ -262,7 +244,6 @@ void EightThreadsOnTwoDevices(Gpu& first, Gpu& second) {
         RoundTrip(gpu, Rows(1 + random() % 6, 1 + random() % 90000, random() % 2), random() % 2);
         Withdrawn(gpu, round % 2, round / 2);
         Gathered(gpu, number, 1 + random() % 50, random);
-        Replied(gpu, round % 2 ? number : -1, milliseconds(round / 2 * 5));
       }
       REQUIRE(fake::CurrentDevice() == -1);
     });

@@ -1,0 +1,98 @@
+"""The first invalid row, as a kernel reports it through pinned memory."""
+
+import concurrent.futures
+import ctypes
+import threading
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from qdp_jax import _job, _replies
+from qdp_jax._upload import mailbox
+from qdp_jax.pallas_kernels import launch, tiles, verdict
+from tests import oracle
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize(("rows", "invalid"), [(1, [0]), (33, []), (70, [69]), (64, [40, 2])])
+def test_the_search_finds_the_first_invalid_row(rows, invalid, dtype):
+    states = np.ones((rows, 4), dtype)
+    states[invalid] = np.nan
+    note = jax.ShapeDtypeStruct((1, 1), np.int32)
+    options = {"name": "search", "programs": 1, "warps": 4, "target": tiles.INTERPRETER}
+    (number,) = launch.launch(verdict.search, [jnp.asarray(states)], [note], **options)
+    assert number.item() == min(invalid, default=-1)
+
+
+def test_a_reply_is_awaited_where_its_note_lies():
+    device = jax.devices("cpu")[0]
+    reply, running = _replies.Reply.blank(device), types.SimpleNamespace(is_ready=lambda: False)
+    assert not reply.note.committed
+    word = ctypes.c_int32.from_address(reply.note.unsafe_buffer_pointer())
+    threading.Timer(0.12, setattr, (word, "value", 7)).start()
+    assert reply.take(running) == 7
+    assert _replies.Reply.blank(device) is reply
+    with pytest.raises(RuntimeError, match="did not reach the host"):
+        reply.take(jnp.ones(1))
+    assert _replies.Reply.blank(device) is not reply
+
+
+def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
+    monkeypatch.setattr(_replies, "_target", lambda _: tiles.INTERPRETER)
+    mailbox.warn_once.cache_clear()
+    # The interpreter stores to a copy of the note.
+    with pytest.warns(RuntimeWarning, match="small batches take.*did not reach the host"):
+        assert not _replies._replies_arrive.__wrapped__(jax.devices("cpu")[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "invalid", "dtype"),
+    [
+        (5, "raise", "complex64"),
+        (5, "nan", "complex64"),
+        (verdict.MAX_SEARCHED, "raise", "float64"),
+        (verdict.MAX_SEARCHED + 1, "raise", "float32"),
+    ],
+)
+def test_threads_each_hear_of_their_own_rows(rows, invalid, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        job = _job.prepare(_job.resolve("angle", None), 3, np.float32, dtype=dtype, invalid=invalid)
+    device, x = jax.devices()[0], oracle.sample("angle", 3, (rows,))
+    broken = x.copy()
+    broken[[-3, -1]] = np.nan
+    assert _replies.can_serve(job, device)
+
+    def encode(values):
+        states, reply = _replies.encoder(job, device)(jax.device_put(values, device))
+        return states, reply.take(states)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(encode, [x, broken] * 20))
+    assert [number for _, number in results] == [-1, rows - 3 if job.raises else -1] * 20
+    assert max(oracle.error(states, oracle.angle(x)) for states, _ in results[::2]) < 5e-6
+
+
+@pytest.mark.gpu
+def test_a_reply_comes_only_once_the_states_are_finished():
+    torch = pytest.importorskip("torch")
+    from qdp_jax.compat.qumat import QdpEngine
+
+    engine, tensor = QdpEngine(), torch.empty(512, 1 << 16, device="cuda")
+    for _ in range(20):
+        expected = tensor.normal_()[-1].double()
+        # PyTorch's stream is not made to wait, and this is the last row to be written.
+        last = torch.from_dlpack(engine.encode(tensor, 16))[-1].clone()
+        assert (last - expected / expected.norm()).norm() < 5e-6
+
+
+@pytest.mark.gpu
+def test_the_verdict_costs_no_copy_of_the_states():
+    job, device = _job.prepare(_job.resolve("angle", None), 16, np.float32), jax.devices()[0]
+    function = jax.jit(_replies.states_with_reply, static_argnums=(0, 1))
+    compiled = function.lower(job, device, jnp.ones((64, 16)), jnp.ones((1, 1), np.int32)).compile()
+    assert "qdp_verdict" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16
