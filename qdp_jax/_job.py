@@ -73,6 +73,7 @@ class Job:
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Rows must be uploaded and encoded in here, on any thread: it admits 64-bit types."""
+        # `_tensors.admitting` would double what this costs each small batch.
         wide = jax.enable_x64(True) if self._is_wide else _NO_SCOPE
         debugs = jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit
         return self._without_debugging(wide) if debugs else wide

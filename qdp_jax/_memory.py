@@ -44,13 +44,15 @@ def capacity(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit") or _physical_bytes() or 8 << 30
 
 
-def fits(needed: int, device: jax.Device) -> bool:
-    return needed <= _ALWAYS_FITS or (free := free_bytes(device)) is None or needed <= free
+def free_if_short(needed: int, device: jax.Device) -> int | None:
+    """The free bytes if they are too few, and otherwise None."""
+    free = free_bytes(device) if needed > _ALWAYS_FITS else None
+    return free if free is not None and needed > free else None
 
 
 def require(needed: int, device: jax.Device, what: str) -> None:
-    if not fits(needed, device):
+    if (free := free_if_short(needed, device)) is not None:
         raise MemoryError(
-            f"{what} need {needed:,} bytes on {device}, and {free_bytes(device):,} are free. "
-            "Encode fewer rows at a time (qdp_jax.Loader does), or spread them over devices."
+            f"{what} need {needed:,} bytes on {device}, and {free:,} are free. Encode fewer rows "
+            "at a time (qdp_jax.Loader does), or spread them over devices."
         )

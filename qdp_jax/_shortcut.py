@@ -50,7 +50,8 @@ def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None =
         return None
     address, form = tensor.data_ptr(), key[0]
     # A subclass that wraps other tensors has no address.
-    if not address or address % _tensors.ALIGNMENT or not _memory.fits(needed, device):
+    is_readable = address and not address % _tensors.ALIGNMENT
+    if not is_readable or _memory.free_if_short(needed, device) is not None:
         return None
     rows, stream = _view(address, form), _tensors.torch_stream(form[2])
     if rows.is_deleted():

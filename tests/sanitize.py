@@ -21,7 +21,7 @@ _MEMCHECK = [
     "--kernel-name-exclude=kns=input_scatter_fusion",
     sys.executable,
 ]
-# The tool must know each array's size. With the others, "platform" too, overruns go unseen.
+# The tool must know each array's size. With "platform" or "address", overruns go unseen.
 _ENVIRONMENT = os.environ | {
     "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -28,6 +28,7 @@ CASES = [
     ("basis", 10, "int32"),
     ("phase", 3, "float64"),
     ("iqp_z", 8, "float32"),
+    ("iqp", 2, "float32"),
     ("iqp", 2, "float64"),
     ("iqp", 6, "float32"),
     ("iqp", 10, "float32"),

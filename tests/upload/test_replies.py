@@ -81,6 +81,7 @@ def test_a_reply_comes_only_once_the_states_are_finished():
     torch = pytest.importorskip("torch")
     from qdp_jax.compat.qumat import QdpEngine
 
+    torch.manual_seed(0)
     engine, tensor = QdpEngine(), torch.empty(512, 1 << 16, device="cuda")
     for _ in range(20):
         expected = tensor.normal_()[-1].double()

@@ -33,6 +33,7 @@ class Route:
         number = 0 if self.backend == "cpu" else self.device.local_hardware_id
         self.wrapped = functools.partial(NativeQuantumTensor, (_DLPACK_TYPES[self.backend], number))
         self._x64 = self.dtype == np.complex128
+        # In the order in which `qdp_jax.encode` makes its key of them.
         self._options: dict[str, Any] = {
             "dtype": self.dtype,
             "nulls": "fill_zero",
