@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 MAX_QUBITS_PER_DEVICE = 30
 _STATE_DTYPES = ("complex64", "complex128", "float32", "float64")
@@ -33,6 +34,18 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def placement(device: Any) -> None:
+    if not isinstance(device, jax.Device | Sharding | None):
+        raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+
+
+def is_traced(data: Any) -> bool:
+    """Whether this is a tracer, or nested lists that begin with one."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, jax.core.Tracer)
 
 
 def qubit_count(qubits: int, devices: int = 1) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _encode_source, _host, _placement, _resident, _shortcut, _tensors
+from qdp_jax import _checks, _encode_source, _host, _placement, _resident, _shortcut, _tensors
 from qdp_jax._job import EncodingLike, InvalidRowError, resolve
 from qdp_jax._plan import Plan, host_array
 from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
@@ -49,7 +49,7 @@ def encode(
     key = _shortcut.key_of(data, jax.enable_x64.value, encoding, num_qubits, *options)
     if columns is None and (states := _shortcut.repeat(key, data)) is not None:
         return states
-    if isinstance(_first_value(data), jax.core.Tracer):
+    if _checks.is_traced(data):
         raise TypeError(_resident.TRACED)
     data = vector_as_array(data, Selection.checked(None, nulls))
     if is_file_or_table(data):
@@ -101,12 +101,6 @@ def encode(
         return states
     with job.scope():
         return _placement.unflattened(states, (*batch, job.state_size), wanted)
-
-
-def _first_value(data: Any) -> Any:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return data
 
 
 def as_rows(array: Any, function: Any) -> Any:

@@ -209,8 +209,7 @@ def prepare(
     """
     _checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
     _checks.numeric(input_dtype)
-    if not isinstance(device, jax.Device | Sharding | None):
-        raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+    _checks.placement(device)
     input_dtype = _checks.native(input_dtype)
     num_qubits = _checks.optional_qubits(num_qubits)
     if isinstance(function, Plan):

@@ -38,8 +38,7 @@ def upload(
         MemoryError: If the result cannot fit, before anything is allocated.
     """
     refuse_tracer(array, "upload")
-    if not isinstance(device, jax.Device | Sharding | None):
-        raise TypeError(f"`device` must be a jax.Device or a Sharding, got {device!r}.")
+    _checks.placement(device)
     is_borrowed, array = _tensors.is_tensor(array), _tensors.as_array(array)
     if isinstance(array, jax.Array):
         dtype = device_dtype(array.dtype, dtype)
@@ -66,9 +65,7 @@ def upload(
 
 
 def refuse_tracer(data: Any, name: str) -> None:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    if isinstance(data, jax.core.Tracer):
+    if _checks.is_traced(data):
         raise TypeError(
             f"`{name}` reads host memory, so it cannot take a traced value. Under jit, vmap or "
             "grad, upload with HostArray.take and encode with a pure function such as amplitude."
@@ -79,8 +76,7 @@ def device_dtype(own: np.dtype, requested: DTypeLike | None = None) -> np.dtype:
     """The type that an array has on the device."""
     own = own if own.isnative else own.newbyteorder("=")
     if requested is None:
-        widest = {np.longdouble: np.float64, np.clongdouble: np.complex128}.get(own.type, own)
-        return jax.dtypes.canonicalize_dtype(widest)
+        return jax.dtypes.canonicalize_dtype(_checks.native(own))
     dtype = np.dtype(requested).newbyteorder("=")
     _checks.numeric(dtype)
     if dtype != device_dtype(dtype):
