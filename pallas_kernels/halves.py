@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from . import hadamard
-from .launch import below, both, launch, load, positions, store
-from .pairs import deinterleave
-from .tiles import Target
+from qdp_jax.pallas_kernels.arithmetic import hadamard
+from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave
+from qdp_jax.pallas_kernels.backend.launch import launch
+from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
+from qdp_jax.pallas_kernels.backend.target import Target
 
 _TILE = 1024
 

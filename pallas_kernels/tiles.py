@@ -6,34 +6,11 @@ memory and needs nothing of the L2 cache.
 """
 
 import dataclasses
-import re
 
 import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """The device that a kernel is being compiled for."""
-
-    platform: str  # "cuda", "rocm" or "interpret"
-    device_kind: str
-
-    @property
-    def interpret(self) -> bool:
-        return self.platform == "interpret"
-
-    @property
-    def is_large(self) -> bool:
-        """Whether this is a Hopper or Blackwell server card; others get the safe tiles."""
-        return bool(re.search(r"NVIDIA G?[HB]\d00", self.device_kind))
-
-
-# The interpreter takes the tiles of the card that was measured.
-INTERPRETER = Target("interpret", "NVIDIA H200")
-
-
-def ceil_log2(value: int) -> int:
-    return (value - 1).bit_length()
+from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax.pallas_kernels.backend.target import Target
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .launch import launch, load, positions, store
-from .tiles import Target, ceil_log2
+from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax.pallas_kernels.backend.launch import launch
+from qdp_jax.pallas_kernels.backend.ops import load, positions, store
+from qdp_jax.pallas_kernels.backend.target import Target
 
 # One program searches up to this many states, in the time that another launch would take.
 MAX_SEARCHED = 2048

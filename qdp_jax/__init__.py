@@ -1,7 +1,8 @@
 """Classical data to quantum state vectors in JAX."""
 
-from qdp_jax._encode import encode
-from qdp_jax._encoders import (
+from qdp_jax._eager.api import encode
+from qdp_jax._eager.job import estimate_memory
+from qdp_jax._encodings.api import (
     amplitude,
     angle,
     basis,
@@ -11,11 +12,10 @@ from qdp_jax._encoders import (
     phase,
     product_state,
 )
-from qdp_jax._fidelity import fidelity_kernel
-from qdp_jax._job import estimate_memory
-from qdp_jax._lending import to_torch
+from qdp_jax._interop.tensors_out import to_torch
 from qdp_jax._loader import Loader
 from qdp_jax._readers import read
+from qdp_jax._similarity.fidelity import fidelity_kernel
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import upload_stats

@@ -15,10 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax import _checks, _loader, _resident, _tensors
-from qdp_jax._encode import as_rows
-from qdp_jax._job import EncodingLike, InvalidRowError, Job, resolve
-from qdp_jax._lending import to_torch
+from qdp_jax import _loader
+from qdp_jax._core import checks
+from qdp_jax._eager import from_device
+from qdp_jax._eager.api import as_rows
+from qdp_jax._eager.job import EncodingLike, InvalidRowError, Job, resolve
+from qdp_jax._interop import tensors_in
+from qdp_jax._interop.tensors_out import to_torch
 
 try:
     import torch
@@ -27,7 +30,7 @@ except ImportError:
 
 __all__ = ["Encoder", "Loader"]
 
-_tensors.share_gpu_memory()
+tensors_in.share_gpu_memory()
 
 
 class Encoder(torch.nn.Module):
@@ -56,7 +59,7 @@ class Encoder(torch.nn.Module):
         # Resolved once, so that a mistake shows here and a function is not compiled at each batch.
         self._function = resolve(encoding, num_qubits)
         self.encoding, self.num_qubits, self.dtype = encoding, num_qubits, dtype
-        self.invalid = _checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
+        self.invalid = checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "encoding" and hasattr(self, name):
@@ -86,12 +89,12 @@ class Encoder(torch.nn.Module):
                 "outside the traced model, or use torch.compile."
             )
         function = self._function
-        rows = as_rows(_tensors.expanded(x), function)
+        rows = as_rows(tensors_in.expanded(x), function)
         batch, width = rows.shape[:-1], rows.shape[-1]
         row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
-        with _tensors.admitting(row_dtype, dtype):
+        with tensors_in.x64_scope(row_dtype, dtype):
             options = {"num_qubits": self.num_qubits, "dtype": dtype, "invalid": self.invalid}
-            job = _resident.prepare(function, width, row_dtype, on_host=False, **options)
+            job = from_device.prepare(function, width, row_dtype, on_host=False, **options)
         try:
             (states,) = _Apply.apply(_States(job), rows.reshape(batch.numel(), width))
         except InvalidRowError as error:
@@ -139,7 +142,7 @@ class _States(_Operation):
         return (self.job.states(*arrays),)
 
     def run(self, *arrays: Any) -> Sequence[jax.Array]:
-        return (_resident.encode_rows(arrays[0], self.job),)
+        return (from_device.encode_rows(arrays[0], self.job),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,10 +174,10 @@ class _Apply(torch.autograd.Function):
     def forward(operation: _Operation, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         device = tensors[0].device
         # Held until PyTorch's stream waits for the results, after which it may reuse the inputs.
-        arrays = [_tensors.as_array(tensor) for tensor in tensors]
+        arrays = [tensors_in.as_array(tensor) for tensor in tensors]
         with operation.job.scope(), contextlib.ExitStack() as stack:
             if not isinstance(arrays[0], jax.Array):
-                stack.enter_context(jax.default_device(_tensors.jax_device(torch.device("cpu"))))
+                stack.enter_context(jax.default_device(tensors_in.jax_device(torch.device("cpu"))))
             results = operation.run(*arrays)
         return tuple(to_torch(result).to(device) for result in results)
 
@@ -225,7 +228,7 @@ class Loader(_loader.Loader, torch.utils.data.IterableDataset):
     ) -> None:
         if isinstance(device, str | int | torch.device):
             wanted = torch.device(device)
-            if (device := _tensors.jax_device(wanted)) is None:
+            if (device := tensors_in.jax_device(wanted)) is None:
                 raise ValueError(
                     f"JAX has no device {wanted}; it has {jax.local_devices()}. `qdp-jax doctor` "
                     "says what is missing."
@@ -233,18 +236,18 @@ class Loader(_loader.Loader, torch.utils.data.IterableDataset):
         if not isinstance(device, jax.Device | None):
             raise TypeError(f"A tensor lies on one device, so `device` must be one; got {device}.")
         if isinstance(labels, torch.Tensor):
-            labels = _tensors.expanded(labels)
+            labels = tensors_in.expanded(labels)
             labels = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(
                 force=True
             )
         dtype = _numpy_dtype(dtype)
-        with _tensors.admitting(dtype):
+        with tensors_in.x64_scope(dtype):
             super().__init__(
                 source, encoding, dtype=dtype, device=device, labels=labels, **keywords
             )
 
     def __iter__(self) -> Generator[Any]:
-        _tensors.refuse_torch_workers()
+        tensors_in.refuse_torch_workers()
         with contextlib.closing(super().__iter__()) as batches:
             yield from map(_as_tensors, batches)
 

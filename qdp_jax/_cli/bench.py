@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax import _checks, _memory
 from qdp_jax._cli import options
-from qdp_jax._encode import encode
-from qdp_jax._job import NAMED, resolve
+from qdp_jax._core import checks, memory
+from qdp_jax._eager.api import encode
+from qdp_jax._eager.job import NAMED, resolve
+from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._loader import Loader
-from qdp_jax._plan import Plan
 
 _ROUNDS = 5
 _DEFAULT_QUBITS = 16
@@ -62,19 +62,19 @@ def _time_files(arguments: argparse.Namespace) -> None:
 
 
 def _time_encoders(arguments: argparse.Namespace) -> None:
-    qubits = _checks.qubit_count(_DEFAULT_QUBITS if arguments.qubits is None else arguments.qubits)
+    qubits = checks.qubit_count(_DEFAULT_QUBITS if arguments.qubits is None else arguments.qubits)
     names = [arguments.encoding] if arguments.encoding else NAMED
     plans = {name: resolve(name, qubits) for name in names}
     budget = _BATCH_BYTES.get(jax.default_backend(), _BATCH_BYTES["cpu"])
     rows = arguments.batch_size or max(1, budget // (8 << qubits))
-    _memory.require(rows * 16 << qubits, jax.local_devices()[0], "The states and their input")
+    memory.require(rows * 16 << qubits, jax.local_devices()[0], "The states and their input")
     print(f"{rows:,} complex64 states of {qubits} qubits on {_device_kind()}; median wall times.")
     print(
         f"{'encoding':<10}{'device ms':>11}{'GB/s':>9}{'fill ms':>10}{'host ms':>10}{'rows/s':>14}"
     )
     rng = np.random.default_rng(0)
     for name, plan in plans.items():
-        assert isinstance(plan, Plan)
+        assert isinstance(plan, EncoderSpec)
         x: np.ndarray
         if plan.encoding.row_axes == 0:
             x = rng.integers(2**qubits, size=rows, dtype=np.int32)

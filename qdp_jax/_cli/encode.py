@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import tqdm
 
-from qdp_jax import _encode_source
 from qdp_jax._cli import options, output
-from qdp_jax._job import InvalidRowError, Job
+from qdp_jax._eager import from_files
+from qdp_jax._eager.job import InvalidRowError, Job
 from qdp_jax._readers import Cutter, Source, threads
 
 _BATCH_BYTES = 64 << 20
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     if label_file and os.path.realpath(label_file) == os.path.realpath(arguments.output):
         raise ValueError(f"The states and the labels need a file each, got {label_file} for both.")
     with jax.enable_x64(arguments.dtype in ("complex128", "float64")):
-        source, job = _encode_source.open_job(
+        source, job = from_files.open_job(
             arguments.input,
             arguments.encoding,
             arguments.qubits,
@@ -92,9 +92,9 @@ def _batches(source: Source, job: Job, size: int) -> Generator[tuple[np.ndarray,
             count = min(size, source.num_rows - start)
             blocks = list(cutter.take(count))
             try:
-                states = _encode_source.encode_own(blocks, [range(count)], count, job, None)
+                states = from_files.encode_own(blocks, [range(count)], count, job, None)
             except InvalidRowError as error:
-                raise _encode_source.located(error, source, start + error.row) from None
+                raise from_files.located(error, source, start + error.row) from None
             labels = [block.labels.copy() for block in blocks if block.labels is not None]
             yield np.ascontiguousarray(states), labels
 

@@ -6,11 +6,11 @@ import re
 import jax
 import numpy as np
 
-from qdp_jax import _encode_source
 from qdp_jax._cli import options, output
-from qdp_jax._fidelity import fidelity_kernel
-from qdp_jax._job import resolve
+from qdp_jax._eager import from_files
+from qdp_jax._eager.job import resolve
 from qdp_jax._readers.source import Source, gather, is_reordered
+from qdp_jax._similarity.fidelity import fidelity_kernel
 
 # Rows of the matrix are computed and written about this many bytes at a time.
 _STRIP_BYTES = 1 << 30
@@ -68,13 +68,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _open(arguments: argparse.Namespace) -> list[Source]:
     """The matrix's rows and, if they are others, its columns, with features in the same order."""
     function, reading = resolve(arguments.encoding, arguments.qubits), options.reading(arguments)
-    rows = _encode_source.open_rows(arguments.input, function, **reading)
+    rows = from_files.open_rows(arguments.input, function, **reading)
     if not arguments.against:
         return [rows]
-    columns = _encode_source.open_rows(arguments.against, function, **reading)
+    columns = from_files.open_rows(arguments.against, function, **reading)
     if is_reordered(columns.names, rows.names):
         reading["columns"] = rows.names
-        columns = _encode_source.open_rows(arguments.against, function, **reading)
+        columns = from_files.open_rows(arguments.against, function, **reading)
     return [rows, columns]
 
 

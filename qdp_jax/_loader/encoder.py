@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from qdp_jax import _encode_source, _placement
-from qdp_jax._job import InvalidRowError, Job, default_device
-from qdp_jax._plan import Plan
+from qdp_jax._eager import from_files
+from qdp_jax._eager.job import InvalidRowError, Job, default_device
+from qdp_jax._encodings import placement
+from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._readers import Block, Source
 from qdp_jax._upload.mailbox import read_scalar
 
@@ -43,14 +44,14 @@ class BatchEncoder:
         self._source, self._job = source, job
         # Processes agree on whether a row is invalid, so that none is left waiting for the others.
         agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
-        self.has_collectives = agrees or _is_placed(job) or _placement.pieces(device, 2) > 1
+        self.has_collectives = agrees or _is_placed(job) or placement.pieces(device, 2) > 1
         self._defers = job.raises and not self.has_collectives
         if self._defers:
             job = dataclasses.replace(job, invalid="nan")
         self._targets, self.own_rows = {}, {}
         for size in sizes:
             self._targets[size] = _target(size, job, device)
-            self.own_rows[size] = _encode_source.own_rows(size, self._targets[size][1])
+            self.own_rows[size] = from_files.own_rows(size, self._targets[size][1])
         # JAX keeps these settings for each thread.
         self._x64, self._default_device = jax.config.read("jax_enable_x64"), default_device()
 
@@ -58,7 +59,7 @@ class BatchEncoder:
         job, device = self._targets[size]
         with jax.enable_x64(self._x64), jax.default_device(self._default_device), job.scope():
             try:
-                states = _encode_source.encode_own(blocks, self.own_rows[size], size, job, device)
+                states = from_files.encode_own(blocks, self.own_rows[size], size, job, device)
             except InvalidRowError as error:
                 raise self._located(error, size, blocks) from None
             if not self._defers:
@@ -84,16 +85,16 @@ class BatchEncoder:
         row = dict(zip(places, rows, strict=True)).get(error.row)
         if row is None:
             return InvalidRowError(f"{error.row} of the batch", error.reason)
-        return _encode_source.located(error, self._source, int(row))
+        return from_files.located(error, self._source, int(row))
 
 
 def _is_placed(job: Job) -> bool:
-    return isinstance(job.function, Plan) and job.function.out_sharding is not None
+    return isinstance(job.function, EncoderSpec) and job.function.out_sharding is not None
 
 
 def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
     """How and where a batch of this size is encoded. Rows that do not divide are not split."""
-    if not _encode_source.divides(size, device):
+    if not from_files.divides(size, device):
         problem = f"The last batch, of {size} rows, does not divide evenly over the devices"
         if not isinstance(device, NamedSharding):
             raise ValueError(f"{problem}. Pass a NamedSharding, or drop_last=True.")
@@ -102,7 +103,7 @@ def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
             stacklevel=4,
         )
         device = device.update(spec=PartitionSpec(None, *device.spec[1:]))
-        if isinstance(job.function, Plan) and _is_placed(job):
+        if isinstance(job.function, EncoderSpec) and _is_placed(job):
             job = dataclasses.replace(job, function=job.function._replace(out_sharding=device))
     job.require_memory(size, device)
     return job, device

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _checks, _encode_source
-from qdp_jax._job import EncodingLike
+from qdp_jax._core import checks
+from qdp_jax._eager import from_files
+from qdp_jax._eager.job import EncodingLike
 from qdp_jax._loader import order, state
 from qdp_jax._loader.batches import Batching, host_batches
 from qdp_jax._loader.encoder import BatchEncoder, Started
@@ -66,13 +67,13 @@ class Loader:
         invalid: Literal["raise", "nan", "zero"] = "raise",
         device: jax.Device | Sharding | None = None,
     ) -> None:
-        batch_size = _checks.whole_number("batch_size", batch_size, 1)
-        seed = _checks.whole_number("seed", seed)
-        self._prefetch = _checks.whole_number("prefetch", prefetch, 0)
+        batch_size = checks.whole_number("batch_size", batch_size, 1)
+        seed = checks.whole_number("seed", seed)
+        self._prefetch = checks.whole_number("prefetch", prefetch, 0)
         if shuffle_buffer is not None:
-            shuffle_buffer = _checks.whole_number("shuffle_buffer", shuffle_buffer, 1)
+            shuffle_buffer = checks.whole_number("shuffle_buffer", shuffle_buffer, 1)
         is_column = isinstance(labels, str | int | np.integer)
-        self._source, job = _encode_source.open_job(
+        self._source, job = from_files.open_job(
             source,
             encoding,
             num_qubits=num_qubits,
@@ -97,7 +98,7 @@ class Loader:
 
         self._drop_last = bool(drop_last)
         rows -= rows % batch_size if drop_last else 0
-        if not _encode_source.divides(batch_size, device):
+        if not from_files.divides(batch_size, device):
             raise ValueError(f"`batch_size` must divide evenly over {device}, got {batch_size}.")
         sizes = {min(batch_size, rows), rows % batch_size} - {0}
         self._encoder = BatchEncoder(self._source, job, device, sizes)

@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from qdp_jax import _checks, _memory, _tensors
-from qdp_jax._job import default_device
-from qdp_jax._narrowing import Narrowing
-from qdp_jax._plan import host_array
-from qdp_jax._upload.shipment import Order, Parcel, require_fit, ship
+from qdp_jax._core import checks, memory
+from qdp_jax._core.narrowing import Narrowing
+from qdp_jax._eager.job import default_device
+from qdp_jax._encodings.spec import host_array
+from qdp_jax._interop import tensors_in
+from qdp_jax._upload.shipment import UploadHandle, UploadRequest, require_fit, ship
 
 _KINDS = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -38,11 +39,11 @@ def upload(
         MemoryError: If the result cannot fit, before anything is allocated.
     """
     refuse_tracer(array, "upload")
-    _checks.placement(device)
-    is_borrowed, array = _tensors.is_tensor(array), _tensors.as_array(array)
+    checks.placement(device)
+    is_borrowed, array = tensors_in.is_tensor(array), tensors_in.as_array(array)
     if isinstance(array, jax.Array):
         dtype = device_dtype(array.dtype, dtype)
-        with _tensors.admitting(array.dtype):
+        with tensors_in.x64_scope(array.dtype):
             require_fit(array, dtype)
             result = jax.device_put(jnp.astype(array, dtype, copy=is_borrowed), device)
         return result.block_until_ready() if is_borrowed else result
@@ -52,20 +53,20 @@ def upload(
         local: array[(*index, ...)] for local, index in shard_indices(device, array.shape).items()
     }
     for local, view in views.items():
-        _memory.require(view.size * dtype.itemsize, local, f"{view.size:,} {dtype} values")
+        memory.require(view.size * dtype.itemsize, local, f"{view.size:,} {dtype} values")
     shards: list[jax.Array] = []
 
-    def keep(parcel: Parcel) -> jax.Array:
+    def keep(parcel: UploadHandle) -> jax.Array:
         shards.append(parcel.opened())
         return shards[-1]
 
-    order = functools.partial(Order, dtype=dtype, narrowing=Narrowing.CAST, consume=keep)
+    order = functools.partial(UploadRequest, dtype=dtype, narrowing=Narrowing.CAST, consume=keep)
     ship(order([view], device=local) for local, view in views.items())
     return assemble(shards, array.shape, device)
 
 
 def refuse_tracer(data: Any, name: str) -> None:
-    if _checks.is_traced(data):
+    if checks.is_traced(data):
         raise TypeError(
             f"`{name}` reads host memory, so it cannot take a traced value. Under jit, vmap or "
             "grad, upload with HostArray.take and encode with a pure function such as amplitude."
@@ -76,9 +77,9 @@ def device_dtype(own: np.dtype, requested: DTypeLike | None = None) -> np.dtype:
     """The type that an array has on the device."""
     own = own if own.isnative else own.newbyteorder("=")
     if requested is None:
-        return jax.dtypes.canonicalize_dtype(_checks.native(own))
+        return jax.dtypes.canonicalize_dtype(checks.native(own))
     dtype = np.dtype(requested).newbyteorder("=")
-    _checks.numeric(dtype)
+    checks.numeric(dtype)
     if dtype != device_dtype(dtype):
         raise ValueError(
             f"`dtype` must be one that JAX has at present, got {dtype}. Ask for "

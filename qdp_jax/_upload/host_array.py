@@ -10,10 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
-from qdp_jax import _tensors
-from qdp_jax._job import default_device
-from qdp_jax._narrowing import Narrowing, narrow
-from qdp_jax._plan import host_array
+from qdp_jax._core.narrowing import Narrowing, narrow
+from qdp_jax._eager.job import default_device
+from qdp_jax._encodings.spec import host_array
+from qdp_jax._interop import tensors_in
 from qdp_jax._upload import mailbox, native, stats, tables
 from qdp_jax._upload.arrays import device_dtype, refuse_tracer
 from qdp_jax._upload.shipment import require_fit
@@ -34,7 +34,7 @@ class HostArray:
 
     def __init__(self, array: Any) -> None:
         refuse_tracer(array, "HostArray")
-        array = host_array(_tensors.as_array(array))
+        array = host_array(tensors_in.as_array(array))
         if array.ndim == 0 or len(array) >= _INT32.max:
             raise ValueError(
                 f"A HostArray has a first axis, of fewer than {_INT32.max:,} rows; got shape "

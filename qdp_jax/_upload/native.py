@@ -14,7 +14,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from qdp_jax._narrowing import Narrowing
+from qdp_jax._core.narrowing import Narrowing
 
 # These follow the enumerations in ffi/.
 PLATFORMS = ("cpu", "CUDA", "ROCM")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 
-from qdp_jax._narrowing import Narrowing, narrow
+from qdp_jax._core.narrowing import Narrowing, narrow
 from qdp_jax._upload import mailbox, native, stats
 
 # Below this many bytes of input the handler gains too little to pay for its set-up, and for
@@ -24,7 +24,7 @@ PART_BYTES = 64 << 20
     jax.tree_util.register_dataclass, data_fields=["operand"], meta_fields=["posted"]
 )
 @dataclasses.dataclass
-class Parcel:
+class UploadHandle:
     """The argument through which a jitted function gets a shipment's array."""
 
     operand: Any  # A mailbox's array, or the array itself.
@@ -46,10 +46,10 @@ class Parcel:
         return self.operand if self.posted is None else _open(self)
 
 
-_open = jax.jit(Parcel.open)
+_open = jax.jit(UploadHandle.open)
 
 
-class Order(NamedTuple):
+class UploadRequest(NamedTuple):
     """What to ship, and what to do with it.
 
     Attributes:
@@ -61,10 +61,10 @@ class Order(NamedTuple):
     dtype: np.dtype
     narrowing: Narrowing
     device: jax.Device
-    consume: Callable[[Parcel], jax.Array]
+    consume: Callable[[UploadHandle], jax.Array]
 
 
-def ship(orders: Iterable[Order]) -> None:
+def ship(orders: Iterable[UploadRequest]) -> None:
     """Carries out the orders in turn, each starting before the last one is consumed.
 
     On return, also by an exception, nothing reads their blocks any more.
@@ -85,7 +85,7 @@ def ship(orders: Iterable[Order]) -> None:
 
 
 class _Shipment:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: UploadRequest) -> None:
         self._order = order
         self._mailbox: mailbox.Mailbox | None = None
 
@@ -126,13 +126,13 @@ class _Shipment:
         box = self._mailbox
         if box is None:
             with TraceAnnotation("qdp_jax.direct"), mailbox.eagerly_on(device):
-                consume(Parcel(jax.device_put(_copied(blocks, narrowing, dtype))))
+                consume(UploadHandle(jax.device_put(_copied(blocks, narrowing, dtype))))
             return
         shape = (sum(map(len, blocks)), *blocks[0].shape[1:]) if blocks[0].ndim else ()
         with TraceAnnotation("qdp_jax.stage"):
             try:
                 with mailbox.eagerly_on(device):
-                    result = consume(Parcel(box.array, (shape, dtype)))
+                    result = consume(UploadHandle(box.array, (shape, dtype)))
             except jax.errors.JaxRuntimeError:
                 self._delivered(box, 0)  # Raises the handler's own error, if it was one.
                 raise

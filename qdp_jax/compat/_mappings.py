@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax import _checks
-from qdp_jax._builtin import is_finite
-from qdp_jax._families.bilinear import Bilinear, Group
-from qdp_jax._families.normalise import Normalise
-from qdp_jax._families.product import Product, Qubit, Row
-from qdp_jax._narrowing import Narrowing
-from qdp_jax.pallas_kernels.pairs import Pair
-from qdp_jax.pallas_kernels.phases import pair_index, take
-from qdp_jax.pallas_kernels.turns import exact_pi
+from qdp_jax._core import checks
+from qdp_jax._core.narrowing import Narrowing
+from qdp_jax._encodings.builtin import is_finite
+from qdp_jax._encodings.families.bilinear import Bilinear, Group
+from qdp_jax._encodings.families.normalise import Normalise
+from qdp_jax._encodings.families.product import Product, Qubit, Row
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
+from qdp_jax.pallas_kernels.arithmetic.turns import exact_pi
+from qdp_jax.pallas_kernels.diagonal.phases import pair_index, take
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -214,6 +214,6 @@ def checked_pairs(name: str, pairs: Iterable[Iterable[int]]) -> Pairs:
         members = list(pair) if isinstance(pair, Iterable) else [pair]
         if len(members) != 2 or members[0] == members[1]:
             raise ValueError(f"`{name}` must list pairs of two different qubits, got {pair!r}.")
-        first, second = sorted(_checks.whole_number(name, member, 0) for member in members)
+        first, second = sorted(checks.whole_number(name, member, 0) for member in members)
         checked.append((first, second))
     return tuple(checked)

@@ -10,11 +10,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from qdp_jax import _builtin, _checks
-from qdp_jax._encoders import Implementation, Invalid, OutSharding
-from qdp_jax._families.base import Encoding
-from qdp_jax._families.normalise import Normalise
-from qdp_jax._plan import Plan, described
+from qdp_jax._core import checks
+from qdp_jax._encodings import builtin
+from qdp_jax._encodings.api import Implementation, Invalid, OutSharding
+from qdp_jax._encodings.families.base import Encoding
+from qdp_jax._encodings.families.normalise import Normalise
+from qdp_jax._encodings.spec import EncoderSpec, register_encoder
 from qdp_jax.compat import _mappings
 
 __all__ = ["amplitude_embedding", "angle_embedding", "basis_embedding", "iqp_embedding"]
@@ -23,7 +24,7 @@ __all__ = ["amplitude_embedding", "angle_embedding", "basis_embedding", "iqp_emb
 _NORM_TOLERANCE = 1e-5
 
 
-@described
+@register_encoder
 def amplitude_embedding(
     x: ArrayLike,
     num_qubits: int | None = None,
@@ -39,7 +40,7 @@ def amplitude_embedding(
 
     `pad_with` implies normalising. With neither option, a row not of unit norm is invalid.
     """
-    qubits = _checks.optional_qubits(num_qubits)
+    qubits = checks.optional_qubits(num_qubits)
     encoding: Encoding
     if pad_with is None:
         encoding = _mappings.FullAmplitude(qubits, tolerance=None if normalize else _NORM_TOLERANCE)
@@ -48,10 +49,10 @@ def amplitude_embedding(
         if not np.isfinite(pad):
             raise ValueError(f"`pad_with` must be finite, got {pad_with}.")
         encoding = Normalise(qubits, pad if pad.imag else pad.real)
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@described
+@register_encoder
 def angle_embedding(
     x: ArrayLike,
     num_qubits: int | None = None,
@@ -63,12 +64,12 @@ def angle_embedding(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qml.AngleEmbedding`: wire k is rotated by x_k, and spare trailing wires stay at |0⟩."""
-    axis = _checks.one_of("rotation", rotation, ("X", "Y", "Z"))
-    encoding = _mappings.AngleEmbedding("big", _checks.optional_qubits(num_qubits), axis)
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    axis = checks.one_of("rotation", rotation, ("X", "Y", "Z"))
+    encoding = _mappings.AngleEmbedding("big", checks.optional_qubits(num_qubits), axis)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@described
+@register_encoder
 def basis_embedding(
     x: ArrayLike,
     num_qubits: int,
@@ -79,13 +80,13 @@ def basis_embedding(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qml.BasisEmbedding`: a scalar is an index; else the last axis is bits, highest first."""
-    qubits = _checks.whole_number("num_qubits", num_qubits)
+    qubits = checks.whole_number("num_qubits", num_qubits)
     is_index = not isinstance(x, list | tuple) and np.ndim(x) == 0
-    encoding = _builtin.Basis(num_qubits=qubits) if is_index else _mappings.BitString("big", qubits)
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    encoding = builtin.Basis(num_qubits=qubits) if is_index else _mappings.BitString("big", qubits)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@described
+@register_encoder
 def iqp_embedding(
     x: ArrayLike,
     *,
@@ -99,7 +100,7 @@ def iqp_embedding(
     """`qml.IQPEmbedding`. `pattern` lists the pairs of wires to entangle, by default all."""
     encoding = _mappings.IqpEmbedding(
         "big",
-        _checks.whole_number("n_repeats", n_repeats, 1),
+        checks.whole_number("n_repeats", n_repeats, 1),
         entanglement="full" if pattern is None else _mappings.checked_pairs("pattern", pattern),
     )
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)

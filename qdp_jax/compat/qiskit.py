@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from qdp_jax import _checks
-from qdp_jax._encoders import Implementation, Invalid, OutSharding
-from qdp_jax._plan import Plan, described
+from qdp_jax._core import checks
+from qdp_jax._encodings.api import Implementation, Invalid, OutSharding
+from qdp_jax._encodings.spec import EncoderSpec, register_encoder
 from qdp_jax.compat import _mappings
 
 __all__ = ["raw_feature_vector", "z_feature_map", "zz_feature_map"]
@@ -27,7 +27,7 @@ _LAYOUTS = {
 }
 
 
-@described
+@register_encoder
 def z_feature_map(
     x: ArrayLike,
     *,
@@ -38,11 +38,11 @@ def z_feature_map(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qiskit.circuit.library.z_feature_map`: qubit k is (P(2 x_k) H)^reps |0⟩."""
-    encoding = _mappings.ZFeatureMap(reps=_checks.whole_number("reps", reps, 1))
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    encoding = _mappings.ZFeatureMap(reps=checks.whole_number("reps", reps, 1))
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@described
+@register_encoder
 def zz_feature_map(
     x: ArrayLike,
     *,
@@ -58,18 +58,18 @@ def zz_feature_map(
     if not math.isfinite(alpha):
         raise ValueError(f"`alpha` must be finite, got {alpha}.")
     encoding = _mappings.ZzFeatureMap(
-        repeats=_checks.whole_number("reps", reps, 1),
+        repeats=checks.whole_number("reps", reps, 1),
         entanglement=(
-            _LAYOUTS[_checks.one_of("entanglement", entanglement, tuple(_LAYOUTS))]
+            _LAYOUTS[checks.one_of("entanglement", entanglement, tuple(_LAYOUTS))]
             if isinstance(entanglement, str)
             else _mappings.checked_pairs("entanglement", entanglement)
         ),
         alpha=float(alpha),
     )
-    return Plan(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@described
+@register_encoder
 def raw_feature_vector(
     x: ArrayLike,
     *,
@@ -79,4 +79,4 @@ def raw_feature_vector(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """Qiskit Machine Learning's `raw_feature_vector`: 2**n real or complex values, normalised."""
-    return Plan(_mappings.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(_mappings.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)

@@ -17,8 +17,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from qdp_jax import _rowwise, pallas_kernels
-from qdp_jax.pallas_kernels.pairs import interleave
+from qdp_jax import pallas_kernels
+from qdp_jax._core import primitive
+from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
 
 FAULTS = "reads out of range", "writes out of range", "does not write each value once"
 _MOST_LAUNCHES = 64
@@ -33,7 +34,7 @@ _TRITON = {
 def audit(target, function, *arguments):
     """Each kernel that `function` launches on `target`, as its name and a list of its `FAULTS`."""
     operations = []
-    bind = _rowwise.RowOp.__call__
+    bind = primitive.RowOp.__call__
 
     def record(op, *operands):
         if op.kernel() is not None:
@@ -41,12 +42,12 @@ def audit(target, function, *arguments):
         return bind(op, *operands)
 
     jax.clear_caches()
-    with mock.patch.object(_rowwise.RowOp, "__call__", record):
+    with mock.patch.object(primitive.RowOp, "__call__", record):
         jax.eval_shape(function, *arguments)
 
     def run_all():
         for op, types in dict.fromkeys((op, tuple(types)) for op, types in operations):
-            _rowwise._flattened(op, target, *(jnp.ones(t.shape, t.dtype) for t in types))
+            primitive._flattened(op, target, *(jnp.ones(t.shape, t.dtype) for t in types))
 
     return audit_launches(run_all)
 
@@ -74,8 +75,8 @@ def audit_launches(run):
 
 
 def _kernel_modules():
-    names = (module.name for module in pkgutil.iter_modules(pallas_kernels.__path__))
-    modules = [importlib.import_module(f"{pallas_kernels.__name__}.{name}") for name in names]
+    found = pkgutil.walk_packages(pallas_kernels.__path__, f"{pallas_kernels.__name__}.")
+    modules = [importlib.import_module(module.name) for module in found]
     return [module for module in modules if callable(getattr(module, "launch", None))]
 
 

@@ -11,12 +11,13 @@ from jax.experimental import pallas as pl
 
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
-from qdp_jax.pallas_kernels import launch, tiles
+from qdp_jax.pallas_kernels.backend import launch, ops
+from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
 from tests.core import addresses
 from tests.core.common import encoder
 
-MEASURED, UNMEASURED = tiles.Target("cuda", "NVIDIA H200"), tiles.Target("rocm", "gfx942")
+MEASURED, UNMEASURED = Target("cuda", "NVIDIA H200"), Target("rocm", "gfx942")
 
 
 def with_gradient(function):
@@ -47,9 +48,9 @@ def sound_kernels(target, function, shape, dtype):
 )
 def test_faults_are_found(shift, masks_reads, masks_writes, programs, expected):
     def kernel(x_ref, out_ref):
-        rows = 4 * (pl.program_id(0) & 1) + launch.positions(4, 0) + shift
-        values = launch.load(x_ref, rows, 0, rows < 7 if masks_reads else None)
-        launch.store(out_ref, rows, 0, values, rows < 7 if masks_writes else None)
+        rows = 4 * (pl.program_id(0) & 1) + ops.positions(4, 0) + shift
+        values = ops.load(x_ref, rows, 0, rows < 7 if masks_reads else None)
+        ops.store(out_ref, rows, 0, values, rows < 7 if masks_writes else None)
 
     def run():
         x = jnp.ones((7, 1))

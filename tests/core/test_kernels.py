@@ -9,17 +9,18 @@ import pytest
 import qdp_jax
 from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels import tiles
-from qdp_jax.pallas_kernels.butterfly_pass import butterfly_pass
-from qdp_jax.pallas_kernels.normalise import normalised_states
+from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
+from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
+from qdp_jax.pallas_kernels.normalise.states import normalised_states
 from tests import oracle
 from tests.core.common import each_kernel_mode
 
 
 def target_of(implementation):
     if implementation == "interpret":
-        return tiles.INTERPRETER
+        return INTERPRETER
     platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
-    return tiles.Target(platform, jax.devices()[0].device_kind)
+    return Target(platform, jax.devices()[0].device_kind)
 
 
 @each_kernel_mode
@@ -49,8 +50,8 @@ def test_long_rows(way, implementation):
 def test_unmeasured_cards_get_the_safe_tiles():
     shape = 1024, 1 << 16, 1 << 16, 4
     for kind in ("NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090", "gfx942", ""):
-        assert tiles.normalise_tile(*shape, tiles.Target("cuda", kind)).lag is None
-    assert tiles.normalise_tile(*shape, tiles.Target("cuda", "NVIDIA H200")).lag
+        assert tiles.normalise_tile(*shape, Target("cuda", kind)).lag is None
+    assert tiles.normalise_tile(*shape, Target("cuda", "NVIDIA H200")).lag
 
 
 @each_kernel_mode

@@ -11,9 +11,9 @@ import pytest
 from jax.extend.mlir import ir
 
 import qdp_jax
-from qdp_jax import _dispatch
+from qdp_jax._core import backends
 from qdp_jax.compat import qiskit
-from qdp_jax.pallas_kernels.tiles import Target
+from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.verdict import with_verdict
 from tests import oracle
 from tests.core.common import encoder, lower_for
@@ -124,7 +124,7 @@ def test_xla_is_used_on_request_and_on_a_cpu():
 
 def test_a_gpu_without_triton_warns_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    _dispatch._warn_once.cache_clear()
+    backends._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="plain-XLA.*no Pallas-Triton") as warned:
         modules = [lower_for("cuda", qdp_jax.phase, np.ones((77, n), np.float32)) for n in (2, 3)]
     assert len(warned) == 1
@@ -138,7 +138,7 @@ def test_a_gpu_without_triton_warns_once(monkeypatch):
 def test_a_card_too_old_for_triton():
     card = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
     with pytest.raises(ValueError, match=r"Tesla T4 has 7\.5"):
-        _dispatch.target("pallas", "cuda", card)
+        backends.target("pallas", "cuda", card)
 
 
 def machine_code(lowered, platform, folder):

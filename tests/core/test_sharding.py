@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import qdp_jax
-from qdp_jax._rowwise import RowOp
+from qdp_jax._core.primitive import RowOp
 from tests import oracle
 from tests.core.common import collectives, cpu_mesh, each_sharding_mode, encoder, under
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from qdp_jax import _encode_source
 from qdp_jax._cli import bench, doctor, main
+from qdp_jax._eager import from_files
 from qdp_jax._upload import mailbox
 from tests.data.samples import matrix, text, unit_rows, write
 
@@ -137,7 +137,7 @@ def screen():
 def test_a_signal_leaves_no_partial_file(tmp_path, monkeypatch, request, screen, number):
     (tmp_path / "out.npy").write_text("old")
     terminal, shown = screen
-    before, during, encode_own = sorted(os.listdir()), [], _encode_source.encode_own
+    before, during, encode_own = sorted(os.listdir()), [], from_files.encode_own
 
     def interrupting(blocks, *arguments):
         if blocks[0].rows[0] == 10:
@@ -145,7 +145,7 @@ def test_a_signal_leaves_no_partial_file(tmp_path, monkeypatch, request, screen,
             signal.pthread_kill(threading.main_thread().ident, number)
         return encode_own(blocks, *arguments)
 
-    monkeypatch.setattr(_encode_source, "encode_own", interrupting)
+    monkeypatch.setattr(from_files, "encode_own", interrupting)
     line = "qdp-jax encode list.parquet -o out.npy --batch-size 5"
     monkeypatch.setattr(sys, "argv", line.split())
     # A shell's background jobs ignore SIGINT, and an unhandled SIGTERM would end pytest.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax import _tensors
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat.qumat import QdpEngine
 from tests import oracle
 
@@ -34,7 +34,7 @@ def test_awkward_arrays(kind):
 
 def test_memory_is_shared_both_ways():
     array = cupy.asarray(X)
-    assert _tensors.as_array(array).unsafe_buffer_pointer() == array.data.ptr
+    assert tensors_in.as_array(array).unsafe_buffer_pointer() == array.data.ptr
     states = qdp_jax.encode(array)
     assert cupy.from_dlpack(states).data.ptr == states.unsafe_buffer_pointer()
     for result in (states, QdpEngine().encode(array, 2)):
@@ -44,14 +44,14 @@ def test_memory_is_shared_both_ways():
 def test_side_streams_in_and_out():
     values, array = cupy.asarray(X), cupy.ones(X.shape, np.float32)
     producer, consumer = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
-    qdp_jax.amplitude(_tensors.as_array(array.copy())).copy().block_until_ready()
+    qdp_jax.amplitude(tensors_in.as_array(array.copy())).copy().block_until_ready()
     cupy.from_dlpack(qdp_jax.encode(array)).copy()
     cupy.cuda.Device().synchronize()
     with producer:
         stall()
         array[...] = values
         assert not producer.done
-        borrowed = _tensors.as_array(array)
+        borrowed = tensors_in.as_array(array)
         states = qdp_jax.amplitude(borrowed)
     with consumer:
         copy = cupy.from_dlpack(states).copy()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax._jax_internals import array_from_capsule
+from qdp_jax._core.jax_internals import array_from_capsule
 from tests import oracle
 from tests.interop.common import ROOT, Producer, python
 

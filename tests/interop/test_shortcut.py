@@ -5,35 +5,36 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax import _memory, _resident, _shortcut
+from qdp_jax._core import memory
+from qdp_jax._eager import from_device, torch_fast_path
 from qdp_jax.compat.qumat import QdpEngine
 from tests import oracle
 
 
 @pytest.fixture
 def torch():
-    _shortcut._remembered.clear()
+    torch_fast_path._remembered.clear()
     return pytest.importorskip("torch")
 
 
 def test_a_call_with_an_unhashable_keyword_is_not_remembered(torch):
     tensor, key = torch.ones(1, 2), ("angle", np.array(2))
-    assert _shortcut.repeat(key, tensor) is None
-    _shortcut.remember(key, tensor, None, None, None)
-    assert not _shortcut._remembered
+    assert torch_fast_path.repeat(key, tensor) is None
+    torch_fast_path.remember(key, tensor, None, None, None)
+    assert not torch_fast_path._remembered
 
 
 def test_a_tensor_with_no_address_goes_the_long_way(torch, monkeypatch):
-    monkeypatch.setitem(_shortcut._remembered, "key", (None, None, 0))
-    monkeypatch.setattr(_shortcut, "_view", lambda *_: pytest.fail("It took the shortcut."))
-    assert _shortcut.repeat("key", torch._efficientzerotensor((1, 2))) is None
+    monkeypatch.setitem(torch_fast_path._remembered, "key", (None, None, 0))
+    monkeypatch.setattr(torch_fast_path, "_view", lambda *_: pytest.fail("It took the shortcut."))
+    assert torch_fast_path.repeat("key", torch._efficientzerotensor((1, 2))) is None
 
 
 @pytest.fixture
 def long_ways(monkeypatch):
-    calls, encode_rows = [], _resident.encode_rows
+    calls, encode_rows = [], from_device.encode_rows
     monkeypatch.setattr(
-        _resident, "encode_rows", lambda *a, **k: calls.append(1) or encode_rows(*a, **k)
+        from_device, "encode_rows", lambda *a, **k: calls.append(1) or encode_rows(*a, **k)
     )
     return calls
 
@@ -81,7 +82,7 @@ def test_a_repeat_survives_the_deletion_of_its_view(torch):
     tensor = torch.tensor([[3.0, 4.0]]).cuda()
     for _ in range(3):
         assert oracle.error(qdp_jax.encode(tensor), np.array([[0.6, 0.8]])) < 5e-6
-        _shortcut._view(tensor.data_ptr(), (tensor.shape, tensor.dtype, 0)).delete()
+        torch_fast_path._view(tensor.data_ptr(), (tensor.shape, tensor.dtype, 0)).delete()
 
 
 @pytest.mark.gpu
@@ -113,7 +114,7 @@ def test_the_drop_in_still_refuses_what_follows_a_good_call(torch, monkeypatch):
     with pytest.raises(RuntimeError, match="must be a positive integer"):
         engine.encode(tensor, 16.0)
     with monkeypatch.context() as patch:
-        patch.setattr(_memory, "free_bytes", lambda _: 1000)
+        patch.setattr(memory, "free_bytes", lambda _: 1000)
         with pytest.raises(MemoryError, match="1,000 are free"):
             engine.encode(tensor, 16)
     tensor[200] = 0

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import qdp_jax
-from qdp_jax import _lending, _tensors
+from qdp_jax._interop import tensors_in, tensors_out
 from tests import oracle
 from tests.interop.common import ROOT, Producer, each_place, python
 
@@ -76,7 +76,7 @@ def test_64_bit_tensors_with_x64_off(place):
 @each_place
 def test_input_is_not_copied(place):
     tensor = sample(place)
-    array = _tensors.as_array(tensor)
+    array = tensors_in.as_array(tensor)
     address = array.ctypes.data if place == "cpu" else array.unsafe_buffer_pointer()
     assert address == tensor.data_ptr()
 
@@ -170,7 +170,7 @@ def test_a_pinned_tensor():
 @pytest.mark.parametrize("convert", [qdp_jax.to_torch, torch.from_dlpack])
 def test_a_side_stream_waits_for_the_states(convert):
     def late(tensor):
-        states = qdp_jax.amplitude(_tensors.as_array(tensor))
+        states = qdp_jax.amplitude(tensors_in.as_array(tensor))
         with torch.cuda.stream(consumer):
             return convert(states).clone(), states
 
@@ -242,7 +242,7 @@ def test_a_loan_ends_when_its_tensor_is_dropped():
     states = qdp_jax.encode(x, device=jax.devices("cpu")[0]).block_until_ready()
     address, stream = states.unsafe_buffer_pointer(), types.SimpleNamespace()
     stream.query = lambda: asked.append(True) or True
-    tensor = torch.from_dlpack(_lending.capsule(states, (1, 0), stream))
+    tensor = torch.from_dlpack(tensors_out.capsule(states, (1, 0), stream))
     del states
     assert (tensor.data_ptr(), asked) == (address, [])
     assert oracle.error(tensor.numpy(), oracle.amplitude(x)) < 5e-6

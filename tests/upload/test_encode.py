@@ -10,7 +10,8 @@ import pytest
 from jax.sharding import AxisType
 
 import qdp_jax
-from qdp_jax import _host, _job
+from qdp_jax._eager import from_host
+from qdp_jax._eager.job import prepare, resolve
 from tests import oracle
 from tests.upload.common import LAYOUTS, SMALL_CHUNK, cpu_sharding, random
 
@@ -18,7 +19,7 @@ TOLERANCE = 5e-6
 
 
 def amplitude_job(width, **options):
-    return _job.prepare(_job.resolve("amplitude", None), width, np.float64, **options)
+    return prepare(resolve("amplitude", None), width, np.float64, **options)
 
 
 @pytest.mark.parametrize("encoding", oracle.ENCODINGS)
@@ -84,13 +85,13 @@ def test_layouts(route, small_parts, layout):
 
 def test_blocks_of_any_sizes_compile_once(route, small_parts):
     x, job = random(600, 4), amplitude_job(4)
-    _host.encode_blocks([x], 600, job, None)
-    compiled = _host._encode_into._cache_size()
+    from_host.encode_blocks([x], 600, job, None)
+    compiled = from_host._encode_into._cache_size()
     blocks = np.split(x, [0, 1, 1, 255, 256, 300, 513, 600])
     blocks = [layout(block) for layout, block in zip([*LAYOUTS.values()] * 2, blocks, strict=False)]
-    states = _host.encode_blocks(iter(blocks), 600, job, None)
+    states = from_host.encode_blocks(iter(blocks), 600, job, None)
     assert oracle.error(states, oracle.amplitude(x)) < TOLERANCE
-    assert _host._encode_into._cache_size() == compiled
+    assert from_host._encode_into._cache_size() == compiled
 
 
 def test_a_stream_of_blocks_is_not_hoarded(route, small_parts):
@@ -103,9 +104,9 @@ def test_a_stream_of_blocks_is_not_hoarded(route, small_parts):
             seen.append(weakref.ref(block))
             yield block
 
-    states = _host.encode_blocks(blocks(), 30 * 256, amplitude_job(4), None)
+    states = from_host.encode_blocks(blocks(), 30 * 256, amplitude_job(4), None)
     assert oracle.error(states[-256:], oracle.amplitude(random(256, 4, seed=29))) < TOLERANCE
-    assert max(held) <= _host._UNCHECKED_PARTS + 3
+    assert max(held) <= from_host._UNCHECKED_PARTS + 3
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_a_stream_of_blocks_is_not_hoarded(route, small_parts):
 )
 def test_blocks_that_do_not_add_up(small_parts, shapes, words):
     with pytest.raises(ValueError, match=words):
-        _host.encode_blocks(map(np.ones, shapes), 600, amplitude_job(4), None)
+        from_host.encode_blocks(map(np.ones, shapes), 600, amplitude_job(4), None)
 
 
 @pytest.mark.parametrize("row", [0, 255, 256, 2047])
@@ -131,7 +132,7 @@ def test_the_first_invalid_row_is_named(route, small_parts, row):
 
 @pytest.mark.gpu
 def test_a_single_part_replies_from_inside_its_call(staged, monkeypatch):
-    monkeypatch.delattr(_host, "read_scalar")
+    monkeypatch.delattr(from_host, "read_scalar")
     x, device = random(9, 4), jax.devices()[-1]
     assert not qdp_jax.encode(x).committed
     states = qdp_jax.encode(x, device=device)

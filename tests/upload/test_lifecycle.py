@@ -44,7 +44,7 @@ def test_a_result_dropped_mid_copy_harms_no_other(staged):
 
 @pytest.mark.parametrize("dispatched", [False, True])
 def test_an_interruption_on_either_side_of_the_dispatch(staged, monkeypatch, dispatched):
-    opened = shipment.Parcel.opened
+    opened = shipment.UploadHandle.opened
 
     def interrupted(parcel):
         if dispatched:
@@ -53,7 +53,7 @@ def test_an_interruption_on_either_side_of_the_dispatch(staged, monkeypatch, dis
 
     for seed in range(6):  # More than there are landing buffers.
         with monkeypatch.context() as patch:
-            patch.setattr(shipment.Parcel, "opened", interrupted)
+            patch.setattr(shipment.UploadHandle, "opened", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 qdp_jax.upload(np.ones(1 << 20, np.float32))
         x = random(1 << 20, dtype=np.float32, seed=seed)

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qdp_jax import _job, _replies
+from qdp_jax._eager import invalid_rows
+from qdp_jax._eager.job import prepare, resolve
 from qdp_jax._upload import mailbox
-from qdp_jax.pallas_kernels import launch, tiles, verdict
+from qdp_jax.pallas_kernels import verdict
+from qdp_jax.pallas_kernels.backend import launch
+from qdp_jax.pallas_kernels.backend.target import INTERPRETER
 from tests import oracle
 
 
@@ -22,30 +25,33 @@ def test_the_search_finds_the_first_invalid_row(rows, invalid, dtype):
     states = np.ones((rows, 4), dtype)
     states[invalid] = np.nan
     note = jax.ShapeDtypeStruct((1, 1), np.int32)
-    options = {"name": "search", "programs": 1, "warps": 4, "target": tiles.INTERPRETER}
+    options = {"name": "search", "programs": 1, "warps": 4, "target": INTERPRETER}
     (number,) = launch.launch(verdict.search, [jnp.asarray(states)], [note], **options)
     assert number.item() == min(invalid, default=-1)
 
 
 def test_a_reply_is_awaited_where_its_note_lies():
     device = jax.devices("cpu")[0]
-    reply, running = _replies.Reply.blank(device), types.SimpleNamespace(is_ready=lambda: False)
+    reply, running = (
+        invalid_rows.PinnedFlag.blank(device),
+        types.SimpleNamespace(is_ready=lambda: False),
+    )
     assert not reply.note.committed
     word = ctypes.c_int32.from_address(reply.note.unsafe_buffer_pointer())
     threading.Timer(0.12, setattr, (word, "value", 7)).start()
     assert reply.take(running) == 7
-    assert _replies.Reply.blank(device) is reply
+    assert invalid_rows.PinnedFlag.blank(device) is reply
     with pytest.raises(RuntimeError, match="did not reach the host"):
         reply.take(jnp.ones(1))
-    assert _replies.Reply.blank(device) is not reply
+    assert invalid_rows.PinnedFlag.blank(device) is not reply
 
 
 def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
-    monkeypatch.setattr(_replies, "_target", lambda _: tiles.INTERPRETER)
+    monkeypatch.setattr(invalid_rows, "_target", lambda _: INTERPRETER)
     mailbox.warn_once.cache_clear()
     # The interpreter stores to a copy of the note.
     with pytest.warns(RuntimeWarning, match="small batches take.*did not reach the host"):
-        assert not _replies._replies_arrive.__wrapped__(jax.devices("cpu")[0])
+        assert not invalid_rows._replies_arrive.__wrapped__(jax.devices("cpu")[0])
 
 
 @pytest.mark.gpu
@@ -60,14 +66,14 @@ def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
 )
 def test_threads_each_hear_of_their_own_rows(rows, invalid, dtype):
     with jax.enable_x64(dtype == "float64"):
-        job = _job.prepare(_job.resolve("angle", None), 3, np.float32, dtype=dtype, invalid=invalid)
+        job = prepare(resolve("angle", None), 3, np.float32, dtype=dtype, invalid=invalid)
     device, x = jax.devices()[0], oracle.sample("angle", 3, (rows,))
     broken = x.copy()
     broken[[-3, -1]] = np.nan
-    assert _replies.can_serve(job, device)
+    assert invalid_rows.can_serve(job, device)
 
     def encode(values):
-        states, reply = _replies.encoder(job, device)(jax.device_put(values, device))
+        states, reply = invalid_rows.encoder(job, device)(jax.device_put(values, device))
         return states, reply.take(states)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -92,8 +98,8 @@ def test_a_reply_comes_only_once_the_states_are_finished():
 
 @pytest.mark.gpu
 def test_the_verdict_costs_no_copy_of_the_states():
-    job, device = _job.prepare(_job.resolve("angle", None), 16, np.float32), jax.devices()[0]
-    function = jax.jit(_replies.states_with_reply, static_argnums=(0, 1))
+    job, device = prepare(resolve("angle", None), 16, np.float32), jax.devices()[0]
+    function = jax.jit(invalid_rows.states_with_reply, static_argnums=(0, 1))
     compiled = function.lower(job, device, jnp.ones((64, 16)), jnp.ones((1, 1), np.int32)).compile()
     assert "qdp_verdict" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16

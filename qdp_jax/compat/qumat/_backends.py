@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from qdp_jax import _tensors
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat.qumat._errors import QdpError
 
 # Best first.
@@ -33,18 +33,18 @@ def get_backend() -> Backend:
 
 def is_cuda_available() -> bool:
     """Whether JAX can use an NVIDIA GPU."""
-    return bool(_tensors.devices("cuda"))
+    return bool(tensors_in.devices("cuda"))
 
 
 def is_triton_amd_available() -> bool:
     """Whether JAX can use an AMD GPU."""
-    return bool(_tensors.devices("rocm"))
+    return bool(tensors_in.devices("rocm"))
 
 
 def backend_named(name: str | None) -> str:
     """One of "cuda", "amd" and "cpu". None is the best that is present."""
     if name is None:
-        return next((key for key in _PLATFORMS if _tensors.devices(_PLATFORMS[key])), "cpu")
+        return next((key for key in _PLATFORMS if tensors_in.devices(_PLATFORMS[key])), "cpu")
     key = str(name).strip().lower()
     key = "amd" if key == "triton_amd" else key
     if key not in _PLATFORMS:
@@ -53,7 +53,7 @@ def backend_named(name: str | None) -> str:
 
 
 def device_of(backend: str, device_id: int) -> Any:
-    present = _tensors.devices(_PLATFORMS[backend])
+    present = tensors_in.devices(_PLATFORMS[backend])
     if not present:
         raise QdpError(
             f"The {backend} backend is unavailable: JAX finds no such device. `qdp-jax doctor` "

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 import qdp_jax
-from qdp_jax import _shortcut, _tensors
+from qdp_jax._eager import torch_fast_path
+from qdp_jax._interop import tensors_in
 from qdp_jax._readers import is_file_or_table
 from qdp_jax.compat.qiskit import raw_feature_vector
 from qdp_jax.compat.qumat import _arguments, _backends, _errors, _inputs
@@ -43,9 +44,9 @@ class Route:
 
     def tensor(self, data: Any, num_qubits: int, method: str) -> NativeQuantumTensor:
         """`encode`, wrapped. A call that `qdp_jax.encode` remembers needs no checks here either."""
-        key = _shortcut.key_of(data, self._x64, method, num_qubits, *self._options.values())
+        key = torch_fast_path.key_of(data, self._x64, method, num_qubits, *self._options.values())
         try:
-            repeated = _shortcut.repeat(key, data, self.wrapped)
+            repeated = torch_fast_path.repeat(key, data, self.wrapped)
         except _errors.FAILURES as error:
             raise _translated(error, method, num_qubits) from None
         return repeated or self.wrapped(self.encode(data, num_qubits, method))
@@ -54,7 +55,7 @@ class Route:
         method, num_qubits = _arguments.method(method), _arguments.qubits(num_qubits)
         columns = None
         try:
-            if _tensors.is_torch(data) or isinstance(data, list) or not is_file_or_table(data):
+            if tensors_in.is_torch(data) or isinstance(data, list) or not is_file_or_table(data):
                 data = _inputs.as_batch(data, self.device, method == "basis", self.backend == "amd")
             elif isinstance(data, str | os.PathLike):
                 data = _arguments.path(data)

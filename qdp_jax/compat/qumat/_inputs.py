@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from qdp_jax import _tensors
-from qdp_jax._plan import host_array
+from qdp_jax._encodings.spec import host_array
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat.qumat import _arguments
 from qdp_jax.compat.qumat._errors import QdpError
 
 
 def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool) -> Any:
     """An array or tensor as two axes, the first of which counts samples."""
-    if _tensors.is_torch(data) and data.is_cuda and not data.is_nested and data.ndim == 2:
+    if tensors_in.is_torch(data) and data.is_cuda and not data.is_nested and data.ndim == 2:
         # Left as it is, so that `encode` can remember the call.
-        array, is_tensor, on_gpu, place = data, True, True, _tensors.jax_device(data.device)
+        array, is_tensor, on_gpu, place = data, True, True, tensors_in.jax_device(data.device)
     else:
-        array, is_tensor = _tensors.as_array(data), _tensors.is_tensor(data)
+        array, is_tensor = tensors_in.as_array(data), tensors_in.is_tensor(data)
         on_gpu = is_tensor and isinstance(array, jax.Array)
         place = array.device if on_gpu else None
         array = array if isinstance(array, jax.Array) else host_array(array)
@@ -44,7 +44,7 @@ def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool)
         )
     if array.ndim == 2:
         return array
-    with _tensors.admitting(array.dtype):
+    with tensors_in.x64_scope(array.dtype):
         return array.reshape((-1, 1) if vector_is_batch else (1, -1))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import qdp_jax
-from qdp_jax import _tensors
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat.qumat import _arguments
 from qdp_jax.compat.qumat._engines import Route
 from qdp_jax.compat.qumat._errors import QdpError
@@ -112,7 +112,7 @@ def _dataset_type() -> type:
             self._loader = loader
 
         def __iter__(self) -> Iterator[torch.Tensor]:
-            _tensors.refuse_torch_workers()
+            tensors_in.refuse_torch_workers()
             for batch in self._loader:
                 yield batch if isinstance(batch, torch.Tensor) else torch.from_dlpack(batch)
 

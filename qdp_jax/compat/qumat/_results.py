@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from qdp_jax import _lending, _tensors
+from qdp_jax._interop import tensors_in, tensors_out
 from qdp_jax.compat.qumat._errors import QdpError
 
 
@@ -18,8 +18,8 @@ class NativeQuantumTensor:
         """`ready_for` is a PyTorch stream that will not have to wait for the states."""
         self._dlpack_device, capsules = dlpack_device, {}
         if ready_for is not None:
-            capsule = _lending.capsule(states, dlpack_device, ready_for)
-            capsules[_lending.dlpack_stream(ready_for)] = capsule
+            capsule = tensors_out.capsule(states, dlpack_device, ready_for)
+            capsules[tensors_out.dlpack_stream(ready_for)] = capsule
         # A list's pop is atomic, so two threads cannot both win.
         self._unclaimed: list[Any] = [(states, capsules)]
 
@@ -53,15 +53,15 @@ class NativeQuantumTensor:
     def _lent(self, states: Any, stream: int | None) -> Any:
         kind, number = self._dlpack_device
         exported = _exported(states, stream)  # Makes the stream wait.
-        if kind in _tensors.GPU_PLATFORMS and _tensors.torch_uses_gpus():
-            current = _tensors.torch_stream(number)
-            if stream == _lending.dlpack_stream(current):
-                return _lending.capsule(states, self._dlpack_device, current)
+        if kind in tensors_in.GPU_PLATFORMS and tensors_in.torch_uses_gpus():
+            current = tensors_in.torch_stream(number)
+            if stream == tensors_out.dlpack_stream(current):
+                return tensors_out.capsule(states, self._dlpack_device, current)
         return exported
 
 
 def _exported(states: Any, stream: int | None, dl_device: Any = None, copy: Any = None) -> Any:
-    with _tensors.admitting(states.dtype):
+    with tensors_in.x64_scope(states.dtype):
         return states.__dlpack__(
             stream=None if stream == -1 else stream, dl_device=dl_device, copy=copy
         )

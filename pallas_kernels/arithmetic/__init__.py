@@ -1,0 +1,1 @@
+"""Arithmetic that the kernels share with each other and with the plain-XLA forms."""

@@ -1,0 +1,1 @@
+"""How a kernel reaches a GPU."""

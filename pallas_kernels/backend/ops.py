@@ -1,0 +1,83 @@
+"""What a kernel's body uses beside `jax.numpy`: indices, loads, stores and hints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+Index = jax.Array | int
+
+
+def positions(size: int, axis: int) -> jax.Array:
+    """0 to `size` - 1 along one axis of a 2-D tile."""
+    if size == 1 and axis == 0:
+        # Scalars have no layout, and Triton takes long to settle those of many tiny tiles.
+        return jnp.int32(0)
+    return jax.lax.broadcasted_iota(jnp.int32, (size, 1) if axis == 0 else (1, size), axis)
+
+
+def below(index: jax.Array, limit: int, block: int) -> jax.Array | None:
+    """The mask `index < limit`, or None when blocks of this size never cross the limit."""
+    return index < limit if limit % block else None
+
+
+def load(
+    ref: Any, rows: Index, columns: Index, mask: jax.Array | None = None, **hints: Any
+) -> jax.Array:
+    """`ref[rows, columns]`, broadcast, with zeros where the mask is false."""
+    rows, columns, mask = _broadcast(rows, columns, mask)
+    other = None if mask is None else jnp.zeros(mask.shape, ref.dtype)
+    return plt.load(ref.at[rows, columns], mask=mask, other=other, **hints)
+
+
+def store(
+    ref: Any,
+    rows: Index,
+    columns: Index,
+    values: jax.Array,
+    mask: jax.Array | None = None,
+    **hints: Any,
+) -> None:
+    rows, columns, mask = _broadcast(rows, columns, mask, values.shape)
+    plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask, **hints)
+
+
+def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
+    """Zeros that Triton spreads over threads as it does a store to `ref[rows, columns]`.
+
+    Triton takes layouts from loads. A tile computed from scratch gets a default one, and reaches
+    each store through shared memory; one that starts from this load, which reads nothing, does not.
+    """
+    return load(ref, rows, columns, pl.program_id(0) < 0)
+
+
+def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def max_contiguous(index: jax.Array, runs: Sequence[int]) -> jax.Array:
+    """The same index, with a hint that sets how many neighbours on each axis a thread holds."""
+    return plt.max_contiguous(index, runs)
+
+
+def ptx(instruction: str, value: jax.Array) -> jax.Array:
+    """Applies one of NVIDIA's instructions, such as "sin.approx.ftz.f32", to float32 values."""
+    (result,) = plt.elementwise_inline_asm(
+        f"{instruction} $0, $1;",
+        args=[value],
+        constraints="=f,f",
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(value.shape, value.dtype)],
+    )
+    return result
+
+
+def _broadcast(rows: Any, columns: Any, mask: Any, shape: Any = ()) -> tuple[Any, Any, Any]:
+    shape = jnp.broadcast_shapes(jnp.shape(rows), jnp.shape(columns), shape)
+    rows, columns = (jnp.broadcast_to(jnp.int32(index), shape) for index in (rows, columns))
+    return rows, columns, None if mask is None else jnp.broadcast_to(mask, shape)

@@ -1,0 +1,1 @@
+"""Kernels for states made of phases and Hadamard layers."""

@@ -1,0 +1,164 @@
+"""The kernel of one pass: phases and Hadamards on the bits that a tile holds."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax.pallas_kernels.backend.launch import launch
+from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
+from qdp_jax.pallas_kernels.tiles import DiagonalTile
+
+
+class _Sheets:
+    """Where this program's sheets lie in the states."""
+
+    def __init__(self, num_rows: int, qubits: int, tile: DiagonalTile) -> None:
+        self.tile = tile
+        # Tiny states are padded to the least that a dot takes.
+        self.width = max(1 << tile.column_bits, hadamard.MIN_SIDE * tile.transforms_columns)
+        self.in_fragments = tile.transforms_columns and tile.row_bits > 0
+        stop = tile.start + tile.row_bits + tile.sheet_bits
+        gap_bits = tile.start - tile.column_bits
+        outer_bits = gap_bits + qubits - stop
+
+        # A block is one state's amplitudes at one setting of the bits that the tile does not hold.
+        count, line = tile.height >> tile.row_bits, positions(tile.height, 0)
+        self.block = pl.program_id(0) * count + (0 if tile.row_bits else line)
+        self.exists = below(self.block, num_rows << outer_bits, count)
+        self.rows, outer = self.block >> outer_bits, self.block & ((1 << outer_bits) - 1)
+        first = (outer >> gap_bits << stop) + ((outer & ((1 << gap_bits) - 1)) << tile.column_bits)
+        lanes = positions(2 * self.width * (tile.height if self.in_fragments else 1), 1)
+        if tile.row_bits and not self.in_fragments:
+            first += line << tile.start
+        self.mask = both(self.exists, below(lanes, 2 << tile.column_bits, 2 * self.width))
+        stride = 1 << (tile.start + tile.row_bits)
+        self.columns = [2 * (first + k * stride) + lanes for k in range(1 << tile.sheet_bits)]
+
+    def load(self, ref: Any) -> list[jax.Array]:
+        sheets = [load(ref, self.rows, columns, self.mask) for columns in self.columns]
+        shape = self.tile.height, self.width, self.tile.warps
+        return (
+            [fragments.from_fragments(s, *shape) for s in sheets] if self.in_fragments else sheets
+        )
+
+    def store(self, ref: Any, sheets: Sequence[jax.Array]) -> None:
+        for columns, sheet in zip(self.columns, sheets, strict=True):
+            if self.in_fragments:
+                sheet = fragments.to_fragments(sheet, self.width, self.tile.warps)
+            store(ref, self.rows, columns, sheet, self.mask)
+
+    def index_bits(self) -> list[tuple[int, int]]:
+        """For each bit of the index that varies within a sheet: the axis, and the bit along it."""
+        tile = self.tile
+        if self.in_fragments:
+            return fragments.index_bits(tile.height, self.width, tile.warps)
+        return [(1, k) for k in range(tile.column_bits)] + [(0, k) for k in range(tile.row_bits)]
+
+
+def diagonal_pass(
+    steps: str,
+    operands: dict[str, Any],
+    out: jax.ShapeDtypeStruct,
+    tile: DiagonalTile,
+    target: Target,
+    fill: float = 0.0,
+) -> jax.Array:
+    """Applies `steps` to `operands["states"]`, or to the uniform state if there are none.
+
+    Phases need "terms", a line for each block. A "gain" scales the states first.
+    """
+    real = jnp.finfo(out.dtype).dtype
+    if "H" in steps and tile.row_bits:
+        operands["left"] = hadamard.hadamard_matrix(tile.row_bits, real)
+    if "H" in steps and tile.transforms_columns:
+        operands["right"] = hadamard.hadamard_matrix(tile.column_bits, real)
+
+    def kernel(*refs: Any) -> None:
+        _kernel(dict(zip(operands, refs[:-1], strict=True)), refs[-1], steps, fill, tile, target)
+
+    blocks = math.prod(out.shape) >> len(tile.bits)
+    return launch(
+        kernel,
+        [jnp.asarray(operand) for operand in operands.values()],
+        [out],
+        name="diagonal",
+        programs=pl.cdiv(blocks, tile.height >> tile.row_bits),
+        warps=tile.warps,
+        target=target,
+        # The caller may still need the states that come with a gain.
+        aliases={0: 0} if "states" in operands and "gain" not in operands else None,
+    )[0]
+
+
+def _kernel(
+    refs: dict[str, Any], out_ref: Any, steps: str, fill: float, tile: DiagonalTile, target: Target
+) -> None:
+    qubits = out_ref.shape[1].bit_length() - 2
+    place = _Sheets(out_ref.shape[0], qubits, tile)
+    is_fresh = "states" not in refs
+    if "D" in steps:
+        terms, phasors = _phasors(refs["terms"], place, is_fresh, target)
+
+    # `planes` lists the sheets' real and imaginary parts, or just their interleaved values when
+    # nothing tells the two apart. `norm` bounds the norm of the whole state as they stand.
+    interleaved = "D" not in steps and not tile.transforms_columns
+    gain: Any = 1.0
+    if is_fresh:
+        planes, steps, norm = _planes(phasors), steps[1:], 2 ** (qubits / 2)
+        is_invalid = terms.is_flagged
+        gain = jnp.where(is_invalid, fill, jnp.ones(is_invalid.shape, out_ref.dtype))
+    else:
+        sheets, norm = place.load(refs["states"]), 1.0
+        if "gain" in refs:
+            sheets = [sheet * load(refs["gain"], place.rows, 0, place.exists) for sheet in sheets]
+        planes = [sheets] if interleaved else _planes([*map(deinterleave, sheets)])
+
+    matrices = {
+        axis: refs[side][...] for axis, side in enumerate(["left", "right"]) if side in refs
+    }
+    for number, step in enumerate(steps):
+        if step == "D":
+            pairs = zip(map(Pair, *planes), phasors, strict=True)
+            planes = _planes([value.times(phase) for value, phase in pairs])
+            continue
+        growth = 2 ** ((tile.row_bits + tile.sheet_bits) / 2)
+        # Fresh phases have size 1. Anything else is brought to the top of float16's range, which
+        # no value can pass, so that the smallest keep their low bits.
+        if number or not is_fresh:
+            scale = 2.0 ** math.floor(15 - math.log2(norm * growth))
+            planes, norm = [[sheet * scale for sheet in plane] for plane in planes], norm * scale
+        planes = [hadamard.butterflies(plane) for plane in planes]
+        for axis, matrix in matrices.items():
+            planes = [[hadamard.multiply(matrix, s, axis) for s in plane] for plane in planes]
+        norm *= growth * 2 ** (tile.column_bits / 2 * tile.transforms_columns)
+
+    gain *= 1 / norm
+    planes = [[sheet * gain for sheet in plane] for plane in planes]
+    place.store(out_ref, planes[0] if interleaved else [*map(interleave, *planes)])
+
+
+def _planes(pairs: Sequence[Pair]) -> list[list[jax.Array]]:
+    return [[pair.re for pair in pairs], [pair.imag for pair in pairs]]
+
+
+def _phasors(ref: Any, place: _Sheets, is_fresh: bool, target: Target) -> tuple[Terms, list[Pair]]:
+    """The program's terms, and e^(iθ) on each sheet."""
+    tile, axes, shape = place.tile, place.index_bits(), (place.tile.height, place.width)
+    values = [load(ref, place.block, k, place.exists) for k in range(ref.shape[1])]
+    terms = Terms(values, len(axes) + tile.sheet_bits)
+    zeros = jnp.zeros(shape, ref.dtype)
+    if is_fresh:
+        operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
+        zeros = operand(*shape[::-1]).T if tile.row_bits else operand(*shape)
+    bits = index_bits(axes, shape, 0 if tile.row_bits else 1, ref.dtype)
+    thetas = terms.on_sheets(bits, tile.sheet_bits)
+    return terms, [phasor(theta + zeros, target) for theta in thetas]

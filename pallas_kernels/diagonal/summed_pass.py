@@ -1,0 +1,110 @@
+"""The first pass of H e^(iθ) on the uniform state, which transforms more bits than it holds.
+
+Fix some bits beyond a sheet's, and their terms are linear in the sheet's own: their phasor is a
+factor for the row times one for the column. The Hadamard transform over those bits, at each of its
+results, is therefore a product of two small matrices. It makes a sheet, which gets the phases of
+its own terms, and Hadamards from both sides.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax.pallas_kernels.backend.launch import launch
+from qdp_jax.pallas_kernels.backend.ops import load, positions, store
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
+from qdp_jax.pallas_kernels.tiles import SummedTile
+
+
+def summed_pass(
+    terms: jax.Array, fill: float, out: jax.ShapeDtypeStruct, tile: SummedTile, target: Target
+) -> jax.Array:
+    """The complex64 state, but for later passes, which must each divide by 2**(their bits).
+
+    `terms` has a line for each setting of those bits. One that is flagged gives `fill`.
+    """
+    return launch(
+        functools.partial(_kernel, fill=fill, tile=tile, target=target),
+        [terms, jnp.asarray(hadamard.hadamard_matrix(tile.side_bits, np.dtype(np.float32)))],
+        [out],
+        name="summed",
+        programs=len(terms),
+        warps=1,
+        target=target,
+    )[0]
+
+
+def _kernel(
+    terms_ref: Any, matrix_ref: Any, out_ref: Any, *, fill: float, tile: SummedTile, target: Target
+) -> None:
+    side, block = 1 << tile.side_bits, pl.program_id(0)
+    axes = fragments.index_bits(side, side, 1)
+    terms = Terms([load(terms_ref, block, k) for k in range(terms_ref.shape[1])], tile.bits)
+    # Too few summands for a dot are repeated.
+    summands = max(1 << tile.summed_bits, hadamard.MIN_SIDE // 2)
+    by_row, by_column = _tables(
+        terms, axes, fragments.operand_zeros(terms_ref, side, 2 * summands, 1)
+    )
+    row, column = phasor(by_row, target), phasor(by_column, target)
+    # The sums are made transposed, and then lie in registers as the next dot wants them.
+    left = hadamard.halves(interleave(column.re, column.imag))
+    rights = [
+        hadamard.halves(interleave(*parts).T) for parts in [(row.re, -row.imag), (row.imag, row.re)]
+    ]
+    (theta,) = terms.on_sheets(index_bits(axes, (side, side), 0, terms_ref.dtype), 0)
+    own = phasor(theta + fragments.operand_zeros(terms_ref, side, side, 1).T, target)
+    own = own.scaled(
+        jnp.where(terms.is_flagged, fill, jnp.float32((1 << tile.summed_bits) / summands))
+    )
+    first = matrix_ref[...]
+    last = matrix_ref[...] * 2.0**-tile.bits
+    sheet_bits = out_ref.shape[1].bit_length() - 2 - len(axes)
+
+    def write_sheet(step: jax.Array, _: None) -> None:
+        sheet = (block << tile.summed_bits) + step
+        shared = (positions(2 * summands, 1) >> 1) & sheet
+        odd = functools.reduce(jnp.bitwise_xor, [shared >> k for k in range(tile.summed_bits)]) & 1
+        signed = [half * (1 - 2 * odd).astype(half.dtype) for half in left]
+        sums = [hadamard.split_product(signed, right) for right in rights]
+        # This loop stops XLA from transposing each dot, which could then not add to the last.
+        sums = jax.lax.fori_loop(0, 1, lambda *_: sums, sums)
+        values = own.times(Pair(*(part.T for part in sums)))
+        parts = [
+            hadamard.multiply(last, hadamard.multiply(first, part, 0), 1)
+            for part in (values.re, values.imag)
+        ]
+        columns = (sheet & (1 << sheet_bits) - 1) * (2 * side * side) + positions(
+            2 * side * side, 1
+        )
+        store(
+            out_ref,
+            sheet >> sheet_bits,
+            columns,
+            fragments.to_fragments(interleave(*parts), side, 1),
+            eviction_policy="evict_first",
+        )
+
+    jax.lax.fori_loop(jnp.int32(0), jnp.int32(1 << tile.summed_bits), write_sheet, None)
+
+
+def _tables(terms: Terms, axes: list[tuple[int, int]], zeros: jax.Array) -> list[jax.Array]:
+    """The two parts of the summed bits' terms: a line for each row or column of the sheet."""
+    by_row = by_column = deinterleave(zeros).re
+    lines, summand = (positions(n, axis).astype(zeros.dtype) for axis, n in enumerate(by_row.shape))
+    rows, columns = (
+        {bit: (lines >> position) & 1 for bit, (on, position) in enumerate(axes) if on == axis}
+        for axis in (0, 1)
+    )
+    for k, bit in enumerate(range(len(axes), terms.count)):
+        value = (summand >> k) & 1
+        by_row += value * terms.slope(bit, rows)
+        by_column += value * functools.reduce(jnp.add, terms.couplings(bit, columns))
+        rows[bit] = value
+    return [by_row, by_column]

@@ -1,0 +1,1 @@
+"""Kernels for states that are a row over its norm."""

@@ -1,0 +1,58 @@
+"""How much device memory an encoding needs, and whether it is there."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+
+from qdp_jax._encodings.families.base import EncodeOp
+
+# Results below this size are not worth the call that asks what is free.
+_ALWAYS_FITS = 64 << 20
+
+
+def bytes_needed(op: EncodeOp, rows: int, row_bytes: int) -> int:
+    """The states, the input and the kernels' temporaries."""
+    return rows * ((op.dtype.itemsize << op.qubits) + row_bytes + op.encoding.scratch_bytes(op))
+
+
+def free_bytes(device: Any) -> int | None:
+    """What a new array on this device can take, or None where the system does not say."""
+    stats = device.memory_stats()
+    if stats and stats.get("bytes_limit"):
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    if device.platform != "cpu":
+        return None
+    try:
+        with open("/proc/meminfo") as lines:
+            return next(int(row.split()[1]) << 10 for row in lines if "MemAvailable" in row)
+    except (OSError, StopIteration):
+        return _physical_bytes()
+
+
+@functools.cache
+def _physical_bytes() -> int | None:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return None
+
+
+def capacity(device: Any) -> int:
+    """All the memory that JAX may use on this device; a modest guess where nothing says."""
+    return (device.memory_stats() or {}).get("bytes_limit") or _physical_bytes() or 8 << 30
+
+
+def free_if_short(needed: int, device: jax.Device) -> int | None:
+    """The free bytes if they are too few, and otherwise None."""
+    free = free_bytes(device) if needed > _ALWAYS_FITS else None
+    return free if free is not None and needed > free else None
+
+
+def require(needed: int, device: jax.Device, what: str) -> None:
+    if (free := free_if_short(needed, device)) is not None:
+        raise MemoryError(
+            f"{what} need {needed:,} bytes on {device}, and {free:,} are free. Encode fewer rows "
+            "at a time (qdp_jax.Loader does), or spread them over devices."
+        )

@@ -1,0 +1,1 @@
+"""`encode`: from data wherever it is to checked states on a device."""

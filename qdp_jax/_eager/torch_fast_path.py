@@ -1,0 +1,105 @@
+"""Repeats `encode` on a PyTorch tensor on a GPU, without the checks that the last one passed.
+
+Checking the arguments and importing the tensor take several times as long as encoding a small
+batch. PyTorch hands out the same addresses again and again, so both can be remembered.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from qdp_jax._core import memory
+from qdp_jax._core.jax_internals import array_from_capsule
+from qdp_jax._eager import invalid_rows
+from qdp_jax._eager.job import Job
+from qdp_jax._interop import tensors_in
+
+_MAX_REMEMBERED = 256
+# Each call's encoder and device, and the bytes that it needs.
+_remembered: dict[Any, tuple[invalid_rows.Encoder, jax.Device, int]] = {}
+
+
+def key_of(data: Any, x64: bool, encoding: Any, num_qubits: Any, *keywords: Any) -> Any:
+    """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
+    if (
+        tensors_in.is_torch(data)
+        and isinstance(encoding, str)  # A function may close over values that change.
+        and data.is_cuda
+        and data.layout is sys.modules["torch"].strided
+        and not (data.is_nested or data.is_conj() or data.is_neg() or data.is_quantized)
+        and len(shape := data.shape) == 2
+        and data.is_contiguous()
+    ):
+        # The type tells 1 from 1.0 and True.
+        form = shape, data.dtype, data.get_device()
+        return form, x64, encoding, num_qubits, type(num_qubits), keywords
+    return None
+
+
+def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None = None) -> Any:
+    """The states, or None if the call must go the long way, as it must to raise an error.
+
+    With `wrap`, the result is what that makes of the states and of PyTorch's current stream. It
+    runs while the GPU does, so it must not read the states.
+    """
+    try:
+        encode, device, needed = _remembered[key]
+    except (KeyError, TypeError):  # A keyword may not be hashable.
+        return None
+    address, form = tensor.data_ptr(), key[0]
+    # A subclass that wraps other tensors has no address.
+    is_readable = address and not address % tensors_in.ALIGNMENT
+    if not is_readable or memory.free_if_short(needed, device) is not None:
+        return None
+    rows, stream = _view(address, form), tensors_in.torch_stream(form[2])
+    if rows.is_deleted():
+        _view.cache_clear()
+        return None
+    # A remembered array cannot be made to wait for the tensor, so this thread does.
+    stream.synchronize()
+    states, reply = encode(rows)
+    try:
+        if isinstance(states, jax.core.Tracer):
+            return None
+        result = states if wrap is None else wrap(states, stream)
+    finally:
+        first_invalid = reply.take(states)
+    return result if first_invalid < 0 else None
+
+
+def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
+    """Notes that the call came to encoding `rows`, the imported tensor, on `device`."""
+    if (
+        _is_hashable(key)
+        and invalid_rows.can_encode(job, rows)
+        and device in (None, rows.device)
+        and rows.dtype == job.row_dtype
+        and rows.unsafe_buffer_pointer() == tensor.data_ptr()
+    ):
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        encode = invalid_rows.encoder(job, rows.device)
+        _remembered[key] = encode, rows.device, len(rows) * job.bytes_a_state
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+@functools.lru_cache(_MAX_REMEMBERED)
+def _view(address: int, form: Any) -> jax.Array:
+    """An array over memory that it does not own. Only a call that holds the owner may read it."""
+    torch, (shape, dtype, number) = sys.modules["torch"], form
+    size = shape.numel() * dtype.itemsize
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+    view = types.SimpleNamespace(__cuda_array_interface__=interface)
+    tensor = torch.as_tensor(view, device=f"cuda:{number}").view(dtype).view(shape)
+    return array_from_capsule(torch.to_dlpack(tensor), tensors_in.jax_device(tensor.device), None)

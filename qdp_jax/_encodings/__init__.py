@@ -1,0 +1,1 @@
+"""The pure encoders, and the description of each encoding."""

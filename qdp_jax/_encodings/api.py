@@ -1,0 +1,209 @@
+"""The pure encoders. All work under jit, vmap, jvp, grad and sharding."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec, Sharding
+from jax.typing import ArrayLike, DTypeLike
+
+from qdp_jax._core import checks
+from qdp_jax._encodings import builtin
+from qdp_jax._encodings.families.normalise import Normalise
+from qdp_jax._encodings.spec import EncoderSpec, as_array, register_encoder
+
+Order = Literal["little", "big"]
+Invalid = Literal["nan", "zero"]
+Implementation = Literal["pallas", "xla", "interpret"] | None
+OutSharding = Sharding | PartitionSpec | None
+
+
+def _order(order: Any) -> str:
+    return checks.one_of("order", order, ("little", "big"))
+
+
+@register_encoder
+def amplitude(
+    x: ArrayLike,
+    num_qubits: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes each row as x / ‖x‖, padded with zeros on the right.
+
+    Args:
+        x: Real or complex, (..., F). Any finite size is safe from overflow.
+        num_qubits: n. By default, the least that fits F.
+        dtype: complex64 by default, or complex128 for 64-bit floats under `jax_enable_x64`. Real
+            states may be asked for as float32 or float64.
+        invalid: What fills a row that has no state, "nan" or "zero". Its gradient is zero.
+        implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
+        out_sharding: Where the result goes. By default it follows the input's batch axes; one that
+            splits the last axis spreads each state over devices.
+
+    Returns:
+        EncodeOp, (..., 2**n).
+    """
+    encoding = Normalise(checks.optional_qubits(num_qubits))
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@register_encoder
+def angle(
+    x: ArrayLike,
+    *,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes (..., n) angles as the product of (cos x_k, sin x_k). There is no half angle.
+
+    With `order="little"` feature k is bit k of the index, as in Qiskit and Mahout; with "big",
+    feature 0 is the highest bit, as in PennyLane. The other keywords are `amplitude`'s.
+    """
+    encoding = builtin.AngleEncoding(_order(order))
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@register_encoder
+def phase(
+    x: ArrayLike,
+    *,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes (..., n) angles as the product of (1, e^(i x_k)) / √2. Keywords are `angle`'s."""
+    return EncoderSpec(builtin.Phase(_order(order)), dtype, invalid, implementation, out_sharding)(
+        x
+    )
+
+
+@register_encoder
+def iqp_z(
+    x: ArrayLike,
+    *,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """`iqp` with no pair terms: the product of (1 + e^(i x_k), 1 − e^(i x_k)) / 2."""
+    return EncoderSpec(builtin.IqpZ(_order(order)), dtype, invalid, implementation, out_sharding)(x)
+
+
+@register_encoder
+def iqp(
+    x: ArrayLike,
+    *,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes (..., n(n+1)/2) angles as H e^(iθ) H |0⟩, θ(b) = Σ a_i b_i + Σ_{i<j} J_ij b_i b_j.
+
+    A row holds the n values a, then J in the order (0,1), (0,2), …, (1,2), …. Keywords are
+    `angle`'s.
+    """
+    encoding = builtin.Iqp(_order(order), final_hadamard=True)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@register_encoder
+def basis(
+    index: ArrayLike,
+    num_qubits: int,
+    *,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes indices of shape (...) as one-hot states, (..., 2**num_qubits).
+
+    An index that is fractional or out of range is an invalid row. Keywords are `amplitude`'s.
+    """
+    encoding = builtin.Basis(num_qubits=checks.whole_number("num_qubits", num_qubits))
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(index)
+
+
+@register_encoder
+def product_state(
+    qubits: ArrayLike,
+    *,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """The tensor product of (..., n, 2) real or complex qubits, each normalised first.
+
+    Keywords are `angle`'s.
+    """
+    encoding = builtin.ProductState(_order(order))
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(qubits)
+
+
+def diagonal_state(
+    single: ArrayLike,
+    pair: ArrayLike,
+    *,
+    offset: ArrayLike = 0,
+    repeats: int = 1,
+    final_hadamard: bool = False,
+    order: Order = "little",
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """H^f (e^(iθ) H)^r |0⟩, with θ(b) = c + Σ a_i b_i + Σ_{i<j} J_ij b_i b_j.
+
+    The batch axes of the three arrays broadcast. The other keywords are `angle`'s.
+
+    Args:
+        single: a, (..., n).
+        pair: J, (..., n(n-1)/2), in the order (0,1), (0,2), …, (1,2), ….
+        offset: c, (...).
+        repeats: r, at least 1.
+        final_hadamard: f.
+    """
+    encoding = builtin.DiagonalState(
+        _order(order), checks.whole_number("repeats", repeats, 1), bool(final_hadamard)
+    )
+    terms = [as_array(x, encoding) for x in (offset, single, pair)]
+    # As in JAX's own functions, a Python offset has no say in the type of the result.
+    typed = terms[1:] if type(offset) in (int, float) else terms
+    if dtype is None:
+        dtype = np.result_type(*(checks.state_dtype(None, x.dtype, False, "") for x in typed))
+    row = _terms_row(*terms)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(row)
+
+
+@functools.partial(jax.jit, inline=True)
+def _terms_row(offset: jax.Array, single: jax.Array, pair: jax.Array) -> jax.Array:
+    qubits = single.shape[-1] if single.ndim else 0
+    if not single.ndim or pair.shape[-1:] != (qubits * (qubits - 1) // 2,):
+        raise ValueError(
+            "`single` must have shape (..., n) and `pair` (..., n(n-1)/2), got "
+            f"{single.shape} and {pair.shape}."
+        )
+    parts = [offset[..., None], single, pair]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        dtype = jnp.result_type(*parts, jax.dtypes.canonicalize_dtype(float))
+        # Adding zeros broadcasts the batch axes along with their sharding.
+        batch = sum(jnp.zeros_like(part, dtype).sum(-1, keepdims=True) for part in parts)
+        return jnp.concatenate([part.astype(dtype) + batch for part in parts], -1)

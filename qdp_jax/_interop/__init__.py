@@ -1,0 +1,1 @@
+"""Other frameworks' tensors, in and out."""
