@@ -18,7 +18,7 @@ struct Slot {
 
 struct Exchange {
   std::mutex mutex;
-  std::map<Mailbox, Slot> slots;
+  std::map<SlotAddress, Slot> slots;
   std::map<int32_t, std::shared_ptr<const Table>> tables;
 };
 
@@ -28,10 +28,10 @@ Exchange& exchange() {
 }
 
 template <typename Function>
-auto WithSlot(Mailbox mailbox, Function function) {
+auto WithSlot(SlotAddress address, Function function) {
   std::lock_guard lock(exchange().mutex);
-  const auto found = exchange().slots.find(mailbox);
-  if (found == exchange().slots.end()) throw std::logic_error("the upload's mailbox is not open");
+  const auto found = exchange().slots.find(address);
+  if (found == exchange().slots.end()) throw std::logic_error("the upload's slot is not open");
   return function(found->second);
 }
 
@@ -63,29 +63,29 @@ class HeldTables {
 
 }  // namespace
 
-void OpenMailbox(Mailbox mailbox, Device& device) {
+void OpenSlot(SlotAddress address, Device& device) {
   std::lock_guard lock(exchange().mutex);
-  exchange().slots[mailbox] = {&device, nullptr};
+  exchange().slots[address] = {&device, nullptr};
 }
 
-Device& DeviceOf(Mailbox mailbox) {
-  return *WithSlot(mailbox, [](Slot& slot) { return slot.device; });
+Device& DeviceOf(SlotAddress address) {
+  return *WithSlot(address, [](Slot& slot) { return slot.device; });
 }
 
-void Post(Mailbox mailbox, std::unique_ptr<Source> source, bool early) {
-  const auto transfer = std::make_shared<Transfer>(DeviceOf(mailbox), std::move(source));
+void Post(SlotAddress address, std::unique_ptr<Source> source, bool early) {
+  const auto transfer = std::make_shared<Transfer>(DeviceOf(address), std::move(source));
   if (early) transfer->StartEarly();
-  WithSlot(mailbox, [&](Slot& slot) { slot.transfer = transfer; });
+  WithSlot(address, [&](Slot& slot) { slot.transfer = transfer; });
 }
 
-std::shared_ptr<Transfer> Posted(Mailbox mailbox) {
-  auto transfer = WithSlot(mailbox, [](Slot& slot) { return slot.transfer; });
+std::shared_ptr<Transfer> Posted(SlotAddress address) {
+  auto transfer = WithSlot(address, [](Slot& slot) { return slot.transfer; });
   if (!transfer) throw std::runtime_error("the upload was withdrawn");
   return transfer;
 }
 
-void Withdraw(Mailbox mailbox) {
-  const auto transfer = WithSlot(mailbox, [](Slot& slot) { return std::move(slot.transfer); });
+void Withdraw(SlotAddress address) {
+  const auto transfer = WithSlot(address, [](Slot& slot) { return std::move(slot.transfer); });
   if (transfer) transfer->Cancel();
 }
 

@@ -10,23 +10,23 @@
 
 namespace qdp {
 
-// A mailbox is a tiny device array, known by its address. As an operand it tells a compiled call
+// A slot is a tiny device array, known by its address. As an operand it tells a compiled call
 // which transfer to deliver. An attribute would mean compiling for each, and a value could only be
 // read once every kernel queued before it had run.
-using Mailbox = const void*;
+using SlotAddress = const void*;
 
-void OpenMailbox(Mailbox mailbox, Device& device);
+void OpenSlot(SlotAddress address, Device& device);
 
-// Leaves a transfer in the mailbox, and if `early`, starts it where it can.
-void Post(Mailbox mailbox, std::unique_ptr<Source> source, bool early);
+// Leaves a transfer in the slot, and if `early`, starts it where it can.
+void Post(SlotAddress address, std::unique_ptr<Source> source, bool early);
 
 // Throws if there is none.
-std::shared_ptr<Transfer> Posted(Mailbox mailbox);
+std::shared_ptr<Transfer> Posted(SlotAddress address);
 
-// Empties the mailbox. On return its source is no longer read.
-void Withdraw(Mailbox mailbox);
+// Empties the slot. On return its source is no longer read.
+void Withdraw(SlotAddress address);
 
-Device& DeviceOf(Mailbox mailbox);
+Device& DeviceOf(SlotAddress address);
 
 void AddTable(int32_t id, Table table);
 

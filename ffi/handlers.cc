@@ -38,7 +38,7 @@ T Required(ffi::ErrorOr<T> value) {
   return *value;
 }
 
-void Open(Place place, Operands call) { OpenMailbox(call.first.untyped_data(), place.device()); }
+void Open(Place place, Operands call) { OpenSlot(call.first.untyped_data(), place.device()); }
 
 void Receive(Place place, Operands call) {
   Posted(call.first.untyped_data())

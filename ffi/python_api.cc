@@ -50,27 +50,27 @@ QDP_EXPORT int qdp_load_driver(int platform) {
   return Guarded([&] { Driver::Get(static_cast<Platform>(platform)); });
 }
 
-QDP_EXPORT int qdp_post(Mailbox mailbox, const int64_t* words, int64_t count, int64_t row_size,
+QDP_EXPORT int qdp_post(SlotAddress address, const int64_t* words, int64_t count, int64_t row_size,
                         int type, int narrowing, bool early) {
   return Guarded([&] {
     std::vector<View> blocks;
     while (count--) blocks.push_back(ParseView(words));
-    Post(mailbox,
+    Post(address,
          std::make_unique<BlockSource>(std::move(blocks), row_size, static_cast<Type>(type),
                                        static_cast<Narrowing>(narrowing)),
          early);
   });
 }
 
-QDP_EXPORT int qdp_await_delivery(Mailbox mailbox, int milliseconds) {
+QDP_EXPORT int qdp_await_delivery(SlotAddress address, int milliseconds) {
   bool over = true;
   const int status = Guarded(
-      [&] { over = Posted(mailbox)->AwaitDelivery(std::chrono::milliseconds(milliseconds)); });
+      [&] { over = Posted(address)->AwaitDelivery(std::chrono::milliseconds(milliseconds)); });
   return over ? status : kPending;
 }
 
-QDP_EXPORT int qdp_pin_word(Mailbox mailbox, int32_t** word) {
-  return Guarded([&] { *word = DeviceOf(mailbox).PinWord(); });
+QDP_EXPORT int qdp_pin_word(SlotAddress address, int32_t** word) {
+  return Guarded([&] { *word = DeviceOf(address).PinWord(); });
 }
 
 // The word's value once it is no longer `blank`, or when the time is up.
@@ -85,12 +85,12 @@ QDP_EXPORT int32_t qdp_watch_word(const int32_t* word, int32_t blank, int millis
   return value;
 }
 
-QDP_EXPORT int qdp_withdraw(Mailbox mailbox) {
-  return Guarded([&] { Withdraw(mailbox); });
+QDP_EXPORT int qdp_withdraw(SlotAddress address) {
+  return Guarded([&] { Withdraw(address); });
 }
 
-QDP_EXPORT int qdp_read_back(Mailbox mailbox, void* to, const void* from, int64_t bytes) {
-  return Guarded([&] { DeviceOf(mailbox).ReadBack(to, from, bytes); });
+QDP_EXPORT int qdp_read_back(SlotAddress address, void* to, const void* from, int64_t bytes) {
+  return Guarded([&] { DeviceOf(address).ReadBack(to, from, bytes); });
 }
 
 QDP_EXPORT int qdp_add_table(int32_t id, int64_t rows, int64_t stride, const int64_t* first_row) {

@@ -14,7 +14,7 @@ import psutil
 
 import qdp_jax
 from benchmarks.timing import wall_ms
-from qdp_jax._upload import shipment
+from qdp_jax._upload import transfer
 
 Row = dict[str, Any]
 
@@ -141,7 +141,7 @@ def _both_paths(kibibytes: int) -> Iterator[Row]:
     for function, x in [(qdp_jax.upload, narrow), (qdp_jax.encode, wide)]:
         times, results = [], []
         for threshold in (1, 1 << 40):
-            with mock.patch.object(shipment, "DIRECT_BYTES", threshold):
+            with mock.patch.object(transfer, "DIRECT_BYTES", threshold):
                 results.append(function(x))
                 times.append(wall_ms(functools.partial(function, x), 101))
         np.testing.assert_allclose(*results, atol=1e-7)
@@ -151,7 +151,7 @@ def _both_paths(kibibytes: int) -> Iterator[Row]:
 
 def _first_call() -> Row:
     """What the handler costs for a shape that it has not been compiled for."""
-    sizes = itertools.count(shipment.DIRECT_BYTES)
+    sizes = itertools.count(transfer.DIRECT_BYTES)
     ms = wall_ms(lambda: qdp_jax.upload(np.ones(next(sizes), np.uint8)))
     return {"job": "upload of a new shape, by the handler", "ms": ms}
 

@@ -172,7 +172,7 @@ class NormThenWrite:
         that earlier programs run first, so one that has waited too long does their work itself.
         """
         chunks = self.input_chunks
-        # With a slot for every thread each reduction spans the warps, and they share one verdict.
+        # With a slot for every thread each reduction spans the warps, and they share one result.
         slots = positions(max(1 << ceil_log2(chunks), 32 * self.tile.warps), 1)
         used = slots < chunks
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from qdp_jax._cli.terminal import one_line, version
 from qdp_jax._eager.job import NAMED
-from qdp_jax._upload import mailbox
+from qdp_jax._upload import slots
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.stats import upload_stats
 
@@ -107,7 +107,7 @@ def _check_encoders(device: jax.Device) -> str:
 
 
 def _check_handler(device: jax.Device) -> str:
-    if problem := mailbox.handler_problem(device):
+    if problem := slots.handler_problem(device):
         raise RuntimeError(problem)
     values = np.random.default_rng(0).random(2**22, np.float32)
     before = upload_stats().staged_bytes

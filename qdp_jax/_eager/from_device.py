@@ -11,8 +11,8 @@ from qdp_jax._eager import invalid_rows
 from qdp_jax._eager.job import Job
 from qdp_jax._eager.job import prepare as prepare_anew
 from qdp_jax._interop import tensors_in
-from qdp_jax._upload.mailbox import read_scalar
-from qdp_jax._upload.shipment import require_fit
+from qdp_jax._upload.slots import read_scalar
+from qdp_jax._upload.transfer import require_fit
 
 TRACED = (
     "`encode` reads host memory, so it cannot be traced. Under jit, vmap or grad call a pure "

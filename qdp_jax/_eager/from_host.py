@@ -16,11 +16,11 @@ from qdp_jax._eager import invalid_rows
 from qdp_jax._eager.job import InvalidRowError, Job
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax._upload import shipment
+from qdp_jax._upload import transfer
 from qdp_jax._upload.arrays import assemble, shard_indices
-from qdp_jax._upload.mailbox import read_scalar
 from qdp_jax._upload.parts import Part, RowStream
-from qdp_jax._upload.shipment import UploadHandle, UploadRequest
+from qdp_jax._upload.slots import read_scalar
+from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 # A part's states are a temporary until they are copied into the result.
 _PART_STATE_BYTES = 256 << 20
@@ -61,14 +61,14 @@ def _encode_by_shard(rows: RowStream, job: Job, device: Any) -> jax.Array:
     alone = not isinstance(device, Sharding) or device.is_fully_addressable
     verdicts = _Verdicts(job, raise_at_once=alone)
 
-    def orders() -> Iterator[UploadRequest]:
+    def requests() -> Iterator[UploadRequest]:
         for part, holders in _parts(rows, shards, part_rows):
             for shard in holders:
                 verdicts.settle(_UNCHECKED_PARTS)
                 step = functools.partial(shard.append, part=part, verdicts=verdicts)
                 yield UploadRequest(part.blocks, job.row_dtype, job.narrowing, shard.device, step)
 
-    shipment.ship(orders())
+    transfer.run_uploads(requests())
     verdicts.settle(0)
     states = assemble([shard.result for shard in shards], shape, device)
     if job.raises and not alone:
@@ -80,12 +80,12 @@ def _encode_at_once(part: Part, job: Job, local: jax.Device, device: Any) -> jax
     """One part on one device, for which the way that its verdict takes is much of the time."""
     reply, results = invalid_rows.PinnedFlag.blank(local), []
 
-    def step(parcel: UploadHandle) -> jax.Array:
+    def step(handle: UploadHandle) -> jax.Array:
         with jax.profiler.TraceAnnotation("qdp_jax.encode"):
-            results.append(_encode_with_reply(parcel, reply.note, job, local))
+            results.append(_encode_with_reply(handle, reply.note, job, local))
         return results[0]
 
-    shipment.ship([UploadRequest(part.blocks, job.row_dtype, job.narrowing, local, step)])
+    transfer.run_uploads([UploadRequest(part.blocks, job.row_dtype, job.narrowing, local, step)])
     states = assemble(results, results[0].shape, device)
     if (number := reply.take(states)) >= 0:
         raise job.error(number, part.row(number))
@@ -97,13 +97,13 @@ def _encode_spread(rows: RowStream, job: Job, sharding: NamedSharding) -> jax.Ar
     job.require_memory(rows.count, sharding, input_rows=rows.count)
     shape, where = (rows.count, job.width), job.row_placement(sharding)
     shards = _shards(where, shape, None)
-    part_rows = max(1, shipment.PART_BYTES // (shards[0].width * job.row_dtype.itemsize))
+    part_rows = max(1, transfer.PART_BYTES // (shards[0].width * job.row_dtype.itemsize))
     # The pieces of a row need one scale, which no piece can find by itself.
     scales = job.narrowing is Narrowing.SCALE_ROWS and shards[0].width < job.width
     narrowing = Narrowing.CAST if scales else job.narrowing
     parts = []
 
-    def orders() -> Iterator[UploadRequest]:
+    def requests() -> Iterator[UploadRequest]:
         for part, holders in _parts(rows, shards, part_rows):
             parts.append(part)
             blocks = [scaled(block) if scales else block for block in part.blocks]
@@ -112,7 +112,7 @@ def _encode_spread(rows: RowStream, job: Job, sharding: NamedSharding) -> jax.Ar
                 step = functools.partial(shard.append, part=part)
                 yield UploadRequest(pieces, job.row_dtype, narrowing, shard.device, step)
 
-    shipment.ship(orders())
+    transfer.run_uploads(requests())
     states, first_invalid = job.run(assemble([shard.result for shard in shards], shape, where))
     if first_invalid is not None and (number := int(first_invalid)) >= 0:
         errors = [job.error(number, part.row(number)) for part in parts if number in part.rows]
@@ -130,9 +130,9 @@ def _part_rows(job: Job, shard_rows: int) -> tuple[int, int]:
     """The rows in a part, and the device memory that it takes, in rows of input."""
     row_bytes = job.width * job.row_dtype.itemsize
     state_bytes = job.state_size * job.dtype.itemsize
-    rows = max(1, min(shipment.PART_BYTES // row_bytes, _PART_STATE_BYTES // state_bytes))
+    rows = max(1, min(transfer.PART_BYTES // row_bytes, _PART_STATE_BYTES // state_bytes))
     footprint = rows + rows * state_bytes // row_bytes
-    if shard_rows * row_bytes <= shipment.PART_BYTES or (rows == 1 and shard_rows <= footprint):
+    if shard_rows * row_bytes <= transfer.PART_BYTES or (rows == 1 and shard_rows <= footprint):
         return max(1, shard_rows), shard_rows
     return rows, footprint
 
@@ -174,20 +174,20 @@ class _Shard:
     filled: Any = None
 
     def append(
-        self, parcel: UploadHandle, part: Part, verdicts: _Verdicts | None = None
+        self, handle: UploadHandle, part: Part, verdicts: _Verdicts | None = None
     ) -> jax.Array:
         with jax.profiler.TraceAnnotation("qdp_jax.encode"):
             if self.job is not None and self.job.op is None:
-                # The user's function might move its argument, and a mailbox must stay put.
-                parcel = UploadHandle(parcel.opened())
+                # The user's function might move its argument, and a slot must stay put.
+                handle = UploadHandle(handle.opened())
             if part.rows == self.rows:
-                self.result, first_invalid = _encode(parcel, self.job)
+                self.result, first_invalid = _encode(handle, self.job)
             else:
                 if self.result is None:
-                    dtype = parcel.dtype if self.job is None else self.job.dtype
+                    dtype = handle.dtype if self.job is None else self.job.dtype
                     self.result, self.filled = _blank((len(self.rows), self.width), dtype)
                 self.result, self.filled, first_invalid = _encode_into(
-                    self.result, self.filled, parcel, self.job
+                    self.result, self.filled, handle, self.job
                 )
         if verdicts is not None and first_invalid is not None:
             verdicts.pending.append((first_invalid, part))
@@ -215,18 +215,18 @@ def _first_invalid(states: jax.Array, job: Job) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _encode(parcel: UploadHandle, job: Job | None) -> tuple[jax.Array, jax.Array | None]:
+def _encode(handle: UploadHandle, job: Job | None) -> tuple[jax.Array, jax.Array | None]:
     if job is None:
-        return parcel.open(), None
-    states = job.states(parcel.open())
+        return handle.open(), None
+    states = job.states(handle.open())
     return states, job.first_invalid(states) if job.raises else None
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _encode_with_reply(
-    parcel: UploadHandle, note: jax.Array, job: Job, device: jax.Device
+    handle: UploadHandle, note: jax.Array, job: Job, device: jax.Device
 ) -> jax.Array:
-    return invalid_rows.states_with_reply(job, device, parcel.open(), note)
+    return invalid_rows.states_with_reply(job, device, handle.open(), note)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -237,8 +237,8 @@ def _blank(shape: tuple[int, int], dtype: np.dtype) -> tuple[jax.Array, jax.Arra
 # The count of rows stays on the device, since a scalar from the host would queue behind the bus.
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 def _encode_into(
-    result: jax.Array, filled: jax.Array, parcel: UploadHandle, job: Job | None
+    result: jax.Array, filled: jax.Array, handle: UploadHandle, job: Job | None
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    part, first_invalid = _encode(parcel, job)
+    part, first_invalid = _encode(handle, job)
     result = jax.lax.dynamic_update_slice_in_dim(result, part, filled, 0)
     return result, filled + np.uint32(len(part)), first_invalid

@@ -19,7 +19,7 @@ from qdp_jax._core import backends, jax_internals
 from qdp_jax._eager.job import Job
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._interop import tensors_in, tensors_out
-from qdp_jax._upload import mailbox, native
+from qdp_jax._upload import native, slots
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Starts to encode rows on its device. The reply must be taken before the states are used.
@@ -31,14 +31,14 @@ class PinnedFlag:
     """A pinned word, and a device array over it. One that is not taken is never used again."""
 
     def __init__(self, device: jax.Device) -> None:
-        library, box, address = native.library(), mailbox.acquire(device), ctypes.c_void_p()
-        native.check(library.qdp_pin_word(box.address, ctypes.byref(address)))
-        place = box.array.__dlpack_device__()  # type: ignore[attr-defined]
-        mailbox.release(box, device)
+        library, slot, address = native.library(), slots.acquire(device), ctypes.c_void_p()
+        native.check(library.qdp_pin_word(slot.address, ctypes.byref(address)))
+        place = slot.array.__dlpack_device__()  # type: ignore[attr-defined]
+        slots.release(slot, device)
         self._word = (ctypes.c_int32 * 1).from_address(address.value or 0)
         self._free = _free[device]
         capsule = tensors_out.placed_capsule(np.ctypeslib.as_array(self._word)[None], place)
-        with mailbox.eagerly_on(device):
+        with slots.eagerly_on(device):
             array = jax_internals.array_from_capsule(capsule, device, None)
             self.note = jax_internals.uncommitted(array)
 
@@ -81,7 +81,7 @@ def can_serve(job: Job, device: jax.Device) -> bool:
         and job.function.out_sharding is None
         and job.function.implementation in (None, "pallas")
         and device.platform == "gpu"
-        and mailbox.handlers_run(device)
+        and slots.handlers_run(device)
         and _replies_arrive(device)
     )
 
@@ -108,19 +108,19 @@ def _replies_arrive(device: jax.Device) -> bool:
     """Tries one, since neither XLA nor DLPack promises it. If it fails, the user is told."""
     if (target := _target(device)) is None:
         return False
-    from qdp_jax.pallas_kernels.verdict import with_verdict
+    from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
 
     @jax.jit
     def second_row_invalid(note: jax.Array) -> jax.Array:
-        return with_verdict(jnp.array([[1], [np.nan]], np.float32), note, None, target)
+        return with_invalid_flag(jnp.array([[1], [np.nan]], np.float32), note, None, target)
 
     try:
         reply = PinnedFlag.blank(device)
-        with mailbox.eagerly_on(device), jax.disable_jit(False):
+        with slots.eagerly_on(device), jax.disable_jit(False):
             if (number := reply.take(second_row_invalid(reply.note))) != 1:
                 raise RuntimeError(f"It said row {number} for row 1.")
     except RuntimeError as error:
-        mailbox.warn_once(
+        slots.warn_once(
             "qdp_jax cannot hear of invalid rows through pinned memory, so small batches take "
             f"longer: {str(error).splitlines()[0]}"
         )
@@ -130,7 +130,7 @@ def _replies_arrive(device: jax.Device) -> bool:
 
 def states_with_reply(job: Job, device: jax.Device, rows: jax.Array, note: jax.Array) -> jax.Array:
     """Call it under jit, with the note of a blank `PinnedFlag`."""
-    from qdp_jax.pallas_kernels.verdict import MAX_SEARCHED, with_verdict
+    from qdp_jax.pallas_kernels.invalid_flag import MAX_SEARCHED, with_invalid_flag
 
     states, known, target = job.states(rows), None, _target(device)
     assert target is not None
@@ -138,7 +138,7 @@ def states_with_reply(job: Job, device: jax.Device, rows: jax.Array, note: jax.A
         known = jnp.int32(-1)
     elif len(states) > MAX_SEARCHED:
         known = job.first_invalid(states)
-    return with_verdict(states, note, known, target)
+    return with_invalid_flag(states, note, known, target)
 
 
 @functools.lru_cache(256)

@@ -14,22 +14,22 @@ from qdp_jax._eager.job import InvalidRowError, Job, default_device
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._readers import Block, Source
-from qdp_jax._upload.mailbox import read_scalar
+from qdp_jax._upload.slots import read_scalar
 
 _first_invalid = jax.jit(Job.first_invalid, static_argnums=0)
 
 
 class Started(NamedTuple):
-    """A batch whose encoding is queued. Each verdict comes with the first row of its shard."""
+    """A batch whose encoding is queued. Each check is a shard's first row and first invalid one."""
 
     size: int
     blocks: list[Block]
     states: jax.Array
-    verdicts: list[tuple[int, jax.Array]]
+    checks: list[tuple[int, jax.Array]]
 
 
 class BatchEncoder:
-    """`start` only queues work, and `finish` waits to hear whether a row was invalid.
+    """`start` only queues work, and `finish` waits to learn whether a row was invalid.
 
     A thread that waited before starting the next batch would leave the device idle during each
     upload, since the consumer's next step could not be queued yet.
@@ -66,18 +66,18 @@ class BatchEncoder:
                 return Started(size, blocks, states, [])
             shards = {shard.index[0].start or 0: shard.data for shard in states.addressable_shards}
             with jax.set_mesh(None):
-                verdicts = [(first, _first_invalid(job, shards[first])) for first in sorted(shards)]
-        return Started(size, blocks, states, verdicts)
+                checks = [(first, _first_invalid(job, shards[first])) for first in sorted(shards)]
+        return Started(size, blocks, states, checks)
 
     def finish(self, started: Started) -> jax.Array:
-        size, blocks, states, verdicts = started
-        for first, verdict in verdicts:
-            if (offset := read_scalar(verdict)) >= 0:
+        size, blocks, states, checks = started
+        for first, check in checks:
+            if (offset := read_scalar(check)) >= 0:
                 rows = itertools.chain.from_iterable(block.features for block in blocks)
                 row = next(itertools.islice(rows, first + offset, None))
                 raise self._located(self._job.error(first + offset, row), size, blocks)
         # Waiting bounds the batches on the device, however far ahead the consumer queues its steps.
-        return states if verdicts else states.block_until_ready()
+        return states if checks else states.block_until_ready()
 
     def _located(self, error: InvalidRowError, size: int, blocks: list[Block]) -> InvalidRowError:
         places = itertools.chain(*self.own_rows[size])

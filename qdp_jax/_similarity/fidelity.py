@@ -17,7 +17,7 @@ from qdp_jax._eager.job import EncodingLike, default_device, resolve
 from qdp_jax._encodings.spec import EncoderSpec, as_array, host_array, with_angles_kept
 from qdp_jax._similarity import forms
 from qdp_jax._similarity.tiling import Fidelities
-from qdp_jax._upload.shipment import require_fit
+from qdp_jax._upload.transfer import require_fit
 
 
 def fidelity_kernel(

@@ -15,7 +15,7 @@ from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._eager.job import default_device
 from qdp_jax._encodings.spec import host_array
 from qdp_jax._interop import tensors_in
-from qdp_jax._upload.shipment import UploadHandle, UploadRequest, require_fit, ship
+from qdp_jax._upload.transfer import UploadHandle, UploadRequest, require_fit, run_uploads
 
 _KINDS = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -56,12 +56,12 @@ def upload(
         memory.require(view.size * dtype.itemsize, local, f"{view.size:,} {dtype} values")
     shards: list[jax.Array] = []
 
-    def keep(parcel: UploadHandle) -> jax.Array:
-        shards.append(parcel.opened())
+    def keep(handle: UploadHandle) -> jax.Array:
+        shards.append(handle.opened())
         return shards[-1]
 
-    order = functools.partial(UploadRequest, dtype=dtype, narrowing=Narrowing.CAST, consume=keep)
-    ship(order([view], device=local) for local, view in views.items())
+    request = functools.partial(UploadRequest, dtype=dtype, narrowing=Narrowing.CAST, consume=keep)
+    run_uploads(request([view], device=local) for local, view in views.items())
     return assemble(shards, array.shape, device)
 
 

@@ -14,9 +14,9 @@ from qdp_jax._core.narrowing import Narrowing, narrow
 from qdp_jax._eager.job import default_device
 from qdp_jax._encodings.spec import host_array
 from qdp_jax._interop import tensors_in
-from qdp_jax._upload import mailbox, native, stats, tables
+from qdp_jax._upload import host_registry, native, slots, stats
 from qdp_jax._upload.arrays import device_dtype, refuse_tracer
-from qdp_jax._upload.shipment import require_fit
+from qdp_jax._upload.transfer import require_fit
 
 _INT32 = np.iinfo(np.int32)
 
@@ -43,7 +43,7 @@ class HostArray:
         if not native.reads(array.dtype):
             raise TypeError(f"A HostArray cannot hold {array.dtype}. Convert it to float32 first.")
         self._shape, self._dtype = array.shape, array.dtype.newbyteorder("=")
-        self._handle: Any = tables.add(array)
+        self._handle: Any = host_registry.add(array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +66,7 @@ class HostArray:
         An index that is negative or past the end gives a row of NaN. Integer data has no NaN, so
         there the computation fails.
         """
-        staged = mailbox.handlers_run(default_device())
+        staged = slots.handlers_run(default_device())
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
             indices = self._host_indices(indices)
         indices = jnp.asarray(indices)
@@ -92,13 +92,13 @@ class HostArray:
         (self._shape, self._dtype), (self._handle,) = static, leaves
         # A copy from jit or device_put must keep the array alive as the original does.
         if _is_device_handle(self._handle):
-            original = tables.handle_of(self._handle.item())
+            original = host_registry.handle_of(self._handle.item())
             self._handle = self._handle if original is None else original
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The handle means nothing to another process.
-        return HostArray, (tables.arrays[self._handle.item()],)
+        return HostArray, (host_registry.arrays[self._handle.item()],)
 
 
 def _is_device_handle(leaf: Any) -> bool:
@@ -149,7 +149,7 @@ def _gather(requests: Any, row_shape: tuple[int, ...], dtype: np.dtype) -> np.nd
     numbers, indices = np.asarray(requests).reshape(-1, 2).T
     rows = np.empty((len(indices), *row_shape), dtype)
     for number in np.unique(numbers):
-        array = tables.arrays[number]
+        array = host_registry.arrays[number]
         chosen = numbers == number
         inside = chosen.copy()
         inside[chosen] = _in_range(indices[chosen], len(array), dtype)
@@ -163,7 +163,7 @@ def _gather(requests: Any, row_shape: tuple[int, ...], dtype: np.dtype) -> np.nd
 
 
 def _lower_keep(context: Any, handle: Any, *, number: int) -> Any:
-    context.module_context.add_keepalive(tables.handle_of(number))
+    context.module_context.add_keepalive(host_registry.handle_of(number))
     return [handle]
 
 

@@ -14,7 +14,7 @@ import qdp_jax
 from qdp_jax._core import backends
 from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.verdict import with_verdict
+from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
 from tests import oracle
 from tests.core.common import encoder, lower_for
 
@@ -210,9 +210,9 @@ def test_the_fidelity_kernels_compile_to_machine_code(platform, tmp_path):
 
 @each_platform
 @pytest.mark.parametrize("known", [None, np.int32(3)])
-def test_the_verdict_compiles_to_machine_code(platform, known, tmp_path):
+def test_the_flag_kernel_compiles_to_machine_code(platform, known, tmp_path):
     pytest.importorskip("triton")
-    function = functools.partial(with_verdict, target=Target(platform, ""))
+    function = functools.partial(with_invalid_flag, target=Target(platform, ""))
     arguments = np.ones((77, 4), np.complex64), np.ones((1, 1), np.int32), known
     check_machine_code(lower_for(platform, function, *arguments), platform, tmp_path)
 

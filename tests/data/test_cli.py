@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from qdp_jax._cli import bench, doctor, main
 from qdp_jax._eager import from_files
-from qdp_jax._upload import mailbox
+from qdp_jax._upload import slots
 from tests.data.samples import matrix, text, unit_rows, write
 
 X = matrix()
@@ -171,14 +171,14 @@ def test_doctor(run, one_device):
     status, out, _ = run("doctor")
     assert f"jax {jax.__version__}\n" in out
     assert re.search("ok +encoders: .*agree with NumPy", out)
-    handler_runs = mailbox.handler_problem(one_device) is None
+    handler_runs = slots.handler_problem(one_device) is None
     assert ("ok      upload handler: it moved 16 MiB" in out) == handler_runs
     assert status == (0 if handler_runs else 1)
 
 
 def test_doctor_finds_faults(run, one_device, monkeypatch):
     monkeypatch.setitem(doctor.NAMED, "phase", doctor.NAMED["angle"])
-    monkeypatch.setattr(mailbox, "handler_problem", lambda _: "it was not built. Reinstall")
+    monkeypatch.setattr(slots, "handler_problem", lambda _: "it was not built. Reinstall")
     status, out, _ = run("doctor")
     assert status == 1
     assert "FAILED  encoders: phase gives wrong states" in out

@@ -1,13 +1,13 @@
 import pytest
 
 import qdp_jax
-from qdp_jax._upload import mailbox, shipment
+from qdp_jax._upload import slots, transfer
 
 
 @pytest.fixture
 def staged(monkeypatch):
     """Sends even the smallest input through the handler, and fails a test that staged nothing."""
-    monkeypatch.setattr(shipment, "DIRECT_BYTES", 1)
+    monkeypatch.setattr(transfer, "DIRECT_BYTES", 1)
     before = qdp_jax.upload_stats().staged_bytes
     yield
     assert qdp_jax.upload_stats().staged_bytes > before
@@ -20,7 +20,7 @@ def route(request, monkeypatch):
         request.getfixturevalue("staged")
         yield
         return
-    monkeypatch.setattr(mailbox, "handlers_run", lambda device: False)
+    monkeypatch.setattr(slots, "handlers_run", lambda device: False)
     before = qdp_jax.upload_stats().staged_bytes
     yield
     assert qdp_jax.upload_stats().staged_bytes == before
@@ -28,4 +28,4 @@ def route(request, monkeypatch):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(shipment, "PART_BYTES", 4096)
+    monkeypatch.setattr(transfer, "PART_BYTES", 4096)

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax._upload import mailbox, native, shipment
+from qdp_jax._upload import native, slots, transfer
 from tests import oracle
 from tests.upload.common import output_of, random, start
 
 
 def test_eight_threads_at_once(staged, monkeypatch):
-    monkeypatch.setattr(shipment, "PART_BYTES", 1 << 20)
+    monkeypatch.setattr(transfer, "PART_BYTES", 1 << 20)
 
     def work(seed):
         x = random(8, 1 << 16, seed=seed)
@@ -44,27 +44,27 @@ def test_a_result_dropped_mid_copy_harms_no_other(staged):
 
 @pytest.mark.parametrize("dispatched", [False, True])
 def test_an_interruption_on_either_side_of_the_dispatch(staged, monkeypatch, dispatched):
-    opened = shipment.UploadHandle.opened
+    opened = transfer.UploadHandle.opened
 
-    def interrupted(parcel):
+    def interrupted(handle):
         if dispatched:
-            opened(parcel)
+            opened(handle)
         raise KeyboardInterrupt
 
     for seed in range(6):  # More than there are landing buffers.
         with monkeypatch.context() as patch:
-            patch.setattr(shipment.UploadHandle, "opened", interrupted)
+            patch.setattr(transfer.UploadHandle, "opened", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 qdp_jax.upload(np.ones(1 << 20, np.float32))
         x = random(1 << 20, dtype=np.float32, seed=seed)
         np.testing.assert_array_equal(qdp_jax.upload(x), x)
-    assert not any(box.blocks for box in mailbox._opened)
+    assert not any(slot.blocks for slot in slots._opened)
 
 
-def test_deleted_mailboxes_are_replaced(staged):
+def test_deleted_slots_are_replaced(staged):
     qdp_jax.upload([1.0])
-    for box in mailbox._opened:
-        box.array.delete()
+    for slot in slots._opened:
+        slot.array.delete()
     assert qdp_jax.upload([2.0]) == 2
 
 
@@ -146,9 +146,9 @@ def test_each_process_uploads_only_its_own_rows():
 
 @pytest.fixture
 def unprobed(monkeypatch):
-    monkeypatch.setattr(mailbox, "_problems", {})
-    monkeypatch.setattr(mailbox, "_free", {jax.devices()[0]: []})
-    mailbox.warn_once.cache_clear()
+    monkeypatch.setattr(slots, "_problems", {})
+    monkeypatch.setattr(slots, "_free", {jax.devices()[0]: []})
+    slots.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -172,12 +172,12 @@ def test_without_the_library(monkeypatch, unprobed, module, name, value, words):
 def test_a_failed_pinned_allocation_is_a_warned_fallback():
     script = """
         import resource, warnings
-        from qdp_jax._upload import mailbox, native
+        from qdp_jax._upload import slots, native
         x = np.ones(1 << 18, np.float32)
         native.library()
-        with mailbox.eagerly_on(jax.devices()[0]):
+        with slots.eagerly_on(jax.devices()[0]):
             array = jax.device_put(np.zeros(1, np.int32))
-            mailbox._open = mailbox._open.lower(array).compile()
+            slots._open = slots._open.lower(array).compile()
         pages = int(open("/proc/self/statm").read().split()[0])
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (8 << 20), -1))
         with warnings.catch_warnings(record=True) as warned:

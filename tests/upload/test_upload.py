@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import qdp_jax
-from qdp_jax._upload import shipment
+from qdp_jax._upload import transfer
 from tests.upload.common import LARGE_CHUNK, LAYOUTS, SLICE, SMALL_CHUNK, TILE, cpu_sharding, random
 
 KINDS = [
@@ -28,7 +28,7 @@ def assert_same(result, expected):
 
 
 def test_only_small_inputs_bypass_the_handler():
-    for size, staged in [(shipment.DIRECT_BYTES - 1, False), (shipment.DIRECT_BYTES, True)]:
+    for size, staged in [(transfer.DIRECT_BYTES - 1, False), (transfer.DIRECT_BYTES, True)]:
         x, before = random(size, dtype=np.uint8), qdp_jax.upload_stats()
         assert_same(qdp_jax.upload(x), x)
         after = qdp_jax.upload_stats()
@@ -44,7 +44,7 @@ def test_sizes_on_both_sides_of_each_boundary(staged, step):
         *[(*rows, size + step) for size in (TILE, SLICE, SMALL_CHUNK) for rows in [(), (3,)]],
         (2 * (SMALL_CHUNK // 3) + step, 3),
         (9, LARGE_CHUNK + step),
-        (shipment.PART_BYTES // 4 + step,),
+        (transfer.PART_BYTES // 4 + step,),
     ]:
         x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
         assert_same(qdp_jax.upload(x), x)

@@ -78,7 +78,7 @@ struct Rows {
 // One upload, between a kernel that still uses its result's memory and one that reads the result.
 struct Upload {
   Upload(Gpu& gpu, const Rows& rows, bool early) : gpu(gpu), out(rows.values.size()) {
-    OpenMailbox(this, gpu.device);
+    OpenSlot(this, gpu.device);
     Post(this, rows.source(), early);
   }
 

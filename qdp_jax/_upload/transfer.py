@@ -11,7 +11,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from qdp_jax._core.narrowing import Narrowing, narrow
-from qdp_jax._upload import mailbox, native, stats
+from qdp_jax._upload import native, slots, stats
 
 # Below this many bytes of input the handler gains too little to pay for its set-up, and for
 # compiling `upload` at each new shape. docs/upload.md has the figures.
@@ -25,9 +25,9 @@ PART_BYTES = 64 << 20
 )
 @dataclasses.dataclass
 class UploadHandle:
-    """The argument through which a jitted function gets a shipment's array."""
+    """The argument through which a jitted function gets an uploaded array."""
 
-    operand: Any  # A mailbox's array, or the array itself.
+    operand: Any  # A slot's array, or the array itself.
     posted: tuple[tuple[int, ...], np.dtype] | None = None
 
     @property
@@ -50,11 +50,11 @@ _open = jax.jit(UploadHandle.open)
 
 
 class UploadRequest(NamedTuple):
-    """What to ship, and what to do with it.
+    """What to upload, and what to do with it.
 
     Attributes:
         blocks: Arrays that are joined along their first axis.
-        consume: Hands the parcel to one jitted call, and returns an array from that call.
+        consume: Hands the handle to one jitted call, and returns an array from that call.
     """
 
     blocks: Sequence[np.ndarray]
@@ -64,49 +64,49 @@ class UploadRequest(NamedTuple):
     consume: Callable[[UploadHandle], jax.Array]
 
 
-def ship(orders: Iterable[UploadRequest]) -> None:
-    """Carries out the orders in turn, each starting before the last one is consumed.
+def run_uploads(requests: Iterable[UploadRequest]) -> None:
+    """Carries out the requests in turn, each starting before the last one is consumed.
 
     On return, also by an exception, nothing reads their blocks any more.
     """
-    under_way: list[_Shipment] = []
+    under_way: list[_Transfer] = []
     try:
-        for order in orders:
-            under_way.append(_Shipment(order))
+        for request in requests:
+            under_way.append(_Transfer(request))
             under_way[-1].start()
             if len(under_way) == 2:
                 under_way[0].finish()
                 under_way.pop(0)
-        for shipment in under_way:
-            shipment.finish()
+        for transfer in under_way:
+            transfer.finish()
     finally:
-        for shipment in under_way:
-            shipment.withdraw()
+        for transfer in under_way:
+            transfer.release()
 
 
-class _Shipment:
-    def __init__(self, order: UploadRequest) -> None:
-        self._order = order
-        self._mailbox: mailbox.Mailbox | None = None
+class _Transfer:
+    def __init__(self, request: UploadRequest) -> None:
+        self._request = request
+        self._slot: slots.Slot | None = None
 
     def start(self) -> None:
-        blocks, dtype, _, device, _ = self._order
+        blocks, dtype, _, device, _ = self._request
         if (
             sum(block.nbytes for block in blocks) >= DIRECT_BYTES
             and all(native.reads(block.dtype) for block in blocks)
             and native.reads(dtype)
-            and mailbox.handlers_run(device)
+            and slots.handlers_run(device)
         ):
             with TraceAnnotation("qdp_jax.post"):
                 self._post()
 
     def _post(self) -> None:
-        blocks, dtype, narrowing, device, _ = self._order
-        box = self._mailbox = mailbox.acquire(device)
-        box.blocks = blocks
+        blocks, dtype, narrowing, device, _ = self._request
+        slot = self._slot = slots.acquire(device)
+        slot.blocks = blocks
         post = functools.partial(
             native.library().qdp_post,
-            box.address,
+            slot.address,
             native.describe(blocks),
             len(blocks),
             math.prod(blocks[0].shape[1:]),
@@ -117,46 +117,46 @@ class _Shipment:
             native.check(post(True))
         except RuntimeError as error:
             native.check(post(False))
-            mailbox.warn_once(
+            slots.warn_once(
                 f"{error}. Uploads cannot overlap kernels. Lower XLA_PYTHON_CLIENT_MEM_FRACTION."
             )
 
     def finish(self) -> None:
-        blocks, dtype, narrowing, device, consume = self._order
-        box = self._mailbox
-        if box is None:
-            with TraceAnnotation("qdp_jax.direct"), mailbox.eagerly_on(device):
+        blocks, dtype, narrowing, device, consume = self._request
+        slot = self._slot
+        if slot is None:
+            with TraceAnnotation("qdp_jax.direct"), slots.eagerly_on(device):
                 consume(UploadHandle(jax.device_put(_copied(blocks, narrowing, dtype))))
             return
         shape = (sum(map(len, blocks)), *blocks[0].shape[1:]) if blocks[0].ndim else ()
         with TraceAnnotation("qdp_jax.stage"):
             try:
-                with mailbox.eagerly_on(device):
-                    result = consume(UploadHandle(box.array, (shape, dtype)))
+                with slots.eagerly_on(device):
+                    result = consume(UploadHandle(slot.array, (shape, dtype)))
             except jax.errors.JaxRuntimeError:
-                self._delivered(box, 0)  # Raises the handler's own error, if it was one.
+                self._delivered(slot, 0)  # Raises the handler's own error, if it was one.
                 raise
-            delivered = self._await(box, result)
-        self.withdraw()
+            delivered = self._await(slot, result)
+        self.release()
         if delivered:
-            mailbox.release(box, device)
+            slots.release(slot, device)
 
-    def _await(self, box: mailbox.Mailbox, result: Any) -> bool:
-        while not self._delivered(box, native.POLL_MILLISECONDS):
-            if result.is_ready() and not self._delivered(box, 0):
+    def _await(self, slot: slots.Slot, result: Any) -> bool:
+        while not self._delivered(slot, native.POLL_MILLISECONDS):
+            if result.is_ready() and not self._delivered(slot, 0):
                 result.block_until_ready()
                 return False  # Nothing failed, so the result does not depend on the rows.
         return True
 
-    def _delivered(self, box: mailbox.Mailbox, milliseconds: int) -> bool:
-        status = native.library().qdp_await_delivery(box.address, milliseconds)
-        return native.check(status, self._order.dtype) != native.PENDING
+    def _delivered(self, slot: slots.Slot, milliseconds: int) -> bool:
+        status = native.library().qdp_await_delivery(slot.address, milliseconds)
+        return native.check(status, self._request.dtype) != native.PENDING
 
-    def withdraw(self) -> None:
-        if self._mailbox is not None:
-            native.library().qdp_withdraw(self._mailbox.address)
-            self._mailbox.blocks = ()
-            self._mailbox = None
+    def release(self) -> None:
+        if self._slot is not None:
+            native.library().qdp_release(self._slot.address)
+            self._slot.blocks = ()
+            self._slot = None
 
 
 def _copied(blocks: Sequence[np.ndarray], narrowing: Narrowing, dtype: np.dtype) -> np.ndarray:

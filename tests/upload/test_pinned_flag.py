@@ -12,8 +12,8 @@ import pytest
 
 from qdp_jax._eager import invalid_rows
 from qdp_jax._eager.job import prepare, resolve
-from qdp_jax._upload import mailbox
-from qdp_jax.pallas_kernels import verdict
+from qdp_jax._upload import slots
+from qdp_jax.pallas_kernels import invalid_flag
 from qdp_jax.pallas_kernels.backend import launch
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER
 from tests import oracle
@@ -26,7 +26,7 @@ def test_the_search_finds_the_first_invalid_row(rows, invalid, dtype):
     states[invalid] = np.nan
     note = jax.ShapeDtypeStruct((1, 1), np.int32)
     options = {"name": "search", "programs": 1, "warps": 4, "target": INTERPRETER}
-    (number,) = launch.launch(verdict.search, [jnp.asarray(states)], [note], **options)
+    (number,) = launch.launch(invalid_flag.search, [jnp.asarray(states)], [note], **options)
     assert number.item() == min(invalid, default=-1)
 
 
@@ -48,7 +48,7 @@ def test_a_reply_is_awaited_where_its_note_lies():
 
 def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
     monkeypatch.setattr(invalid_rows, "_target", lambda _: INTERPRETER)
-    mailbox.warn_once.cache_clear()
+    slots.warn_once.cache_clear()
     # The interpreter stores to a copy of the note.
     with pytest.warns(RuntimeWarning, match="small batches take.*did not reach the host"):
         assert not invalid_rows._replies_arrive.__wrapped__(jax.devices("cpu")[0])
@@ -60,8 +60,8 @@ def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
     [
         (5, "raise", "complex64"),
         (5, "nan", "complex64"),
-        (verdict.MAX_SEARCHED, "raise", "float64"),
-        (verdict.MAX_SEARCHED + 1, "raise", "float32"),
+        (invalid_flag.MAX_SEARCHED, "raise", "float64"),
+        (invalid_flag.MAX_SEARCHED + 1, "raise", "float32"),
     ],
 )
 def test_threads_each_hear_of_their_own_rows(rows, invalid, dtype):
@@ -97,9 +97,9 @@ def test_a_reply_comes_only_once_the_states_are_finished():
 
 
 @pytest.mark.gpu
-def test_the_verdict_costs_no_copy_of_the_states():
+def test_the_flag_costs_no_copy_of_the_states():
     job, device = prepare(resolve("angle", None), 16, np.float32), jax.devices()[0]
     function = jax.jit(invalid_rows.states_with_reply, static_argnums=(0, 1))
     compiled = function.lower(job, device, jnp.ones((64, 16)), jnp.ones((1, 1), np.int32)).compile()
-    assert "qdp_verdict" in compiled.as_text()
+    assert "qdp_invalid_flag" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16

@@ -26,14 +26,14 @@ _starting = threading.Lock()
 
 
 def add(array: np.ndarray) -> np.ndarray:
-    """A handle: an array that holds just the table's number, and keeps the table alive."""
+    """A handle: an array that holds just the entry's number, and keeps the entry alive."""
     number = next(_numbers)
     # A view, so that giving the caller's array another shape changes nothing here.
     arrays[number] = array = array.view()
     handle = _handles[number] = np.array([number], np.int32)
     handle.flags.writeable = False
     with _starting:
-        _start_reaper()
+        _start_cleaner()
     # A finalizer may run anywhere, even inside JAX, so it only passes the number on.
     weakref.finalize(handle, _dropped.put, number).atexit = False
     if library := native.library_if_any():
@@ -51,8 +51,8 @@ def handle_of(number: int) -> np.ndarray | None:
 
 
 @functools.cache
-def _start_reaper() -> None:
-    thread = threading.Thread(target=_reap, name="qdp_jax.reaper", daemon=True)
+def _start_cleaner() -> None:
+    thread = threading.Thread(target=_remove_dropped, name="qdp_jax.cleaner", daemon=True)
     thread.start()
     # Last in, first out: it has left JAX before JAX shuts down.
     atexit.register(thread.join)
@@ -60,7 +60,7 @@ def _start_reaper() -> None:
     atexit.register(_exiting.set)
 
 
-def _reap() -> None:
+def _remove_dropped() -> None:
     while not _exiting.is_set():
         numbers = [_dropped.get()]
         while not _dropped.empty():

@@ -1,4 +1,4 @@
-"""Mailboxes: tiny device arrays whose addresses tell a compiled call what to receive.
+"""Upload slots: tiny device arrays whose addresses tell a compiled call what to receive.
 
 ffi/exchange.h says why an address. Opening one sets the device up, so it is also the proof that
 the handlers run there.
@@ -18,23 +18,23 @@ from qdp_jax._upload import native
 
 
 @dataclasses.dataclass(eq=False)
-class Mailbox:
+class Slot:
     array: jax.Array
     address: int
     blocks: Sequence[np.ndarray] = ()  # Held here for as long as the workers may read them.
 
 
-# None is ever freed: a call that was interrupted may yet run, and must find no stranger's rows.
-_opened: list[Mailbox] = []
+# None is ever freed: a call that was interrupted may yet run, and must find no other call's rows.
+_opened: list[Slot] = []
 native.outlive_interpreter(_opened)
-_free: dict[jax.Device, list[Mailbox]] = collections.defaultdict(list)
+_free: dict[jax.Device, list[Slot]] = collections.defaultdict(list)
 _problems: dict[jax.Device, str | None] = {}
 
 
 @contextlib.contextmanager
 def eagerly_on(device: jax.Device) -> Iterator[None]:
     """Runs jitted calls at once, once and on this device, whatever the caller has set."""
-    # The checks for NaN and Inf would run a call again, and find its mailbox empty.
+    # The checks for NaN and Inf would run a call again, and find its slot empty.
     with (
         jax.core.eval_context(),
         jax.set_mesh(None),
@@ -50,27 +50,27 @@ def _open(array: jax.Array) -> jax.Array:
     return jax.ffi.ffi_call("qdp_jax_open", jax.ShapeDtypeStruct((1,), np.int32))(array)
 
 
-def acquire(device: jax.Device) -> Mailbox:
+def acquire(device: jax.Device) -> Slot:
     try:
         # Deleting all of `jax.live_arrays()` is a common way to free memory.
-        while (mailbox := _free[device].pop()).array.is_deleted():
+        while (slot := _free[device].pop()).array.is_deleted():
             pass
     except IndexError:
         return _new(device)
-    return mailbox
+    return slot
 
 
-def _new(device: jax.Device) -> Mailbox:
+def _new(device: jax.Device) -> Slot:
     with eagerly_on(device):
         array = jax.device_put(np.zeros(1, np.int32))
         _open(array).block_until_ready()
-    mailbox = Mailbox(array, array.unsafe_buffer_pointer())
-    _opened.append(mailbox)
-    return mailbox
+    slot = Slot(array, array.unsafe_buffer_pointer())
+    _opened.append(slot)
+    return slot
 
 
-def release(mailbox: Mailbox, device: jax.Device) -> None:
-    _free[device].append(mailbox)
+def release(slot: Slot, device: jax.Device) -> None:
+    _free[device].append(slot)
 
 
 def read_scalar(scalar: jax.Array) -> int:
