@@ -154,7 +154,7 @@ class _Transfer:
 
     def release(self) -> None:
         if self._slot is not None:
-            native.library().qdp_release(self._slot.address)
+            native.library().qdp_withdraw(self._slot.address)
             self._slot.blocks = ()
             self._slot = None
 
