@@ -1,7 +1,8 @@
 """Classical data to quantum state vectors in JAX."""
 
+from qdp_jax import _released
 from qdp_jax._eager.api import encode
-from qdp_jax._eager.job import estimate_memory
+from qdp_jax._eager.job import InvalidRowError, estimate_memory
 from qdp_jax._encodings.api import (
     amplitude,
     angle,
@@ -18,11 +19,15 @@ from qdp_jax._readers import read
 from qdp_jax._similarity.fidelity import fidelity_kernel
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
-from qdp_jax._upload.stats import upload_stats
+from qdp_jax._upload.stats import UploadStats, upload_stats
+
+__version__ = "0.1.0"
 
 __all__ = [
     "HostArray",
+    "InvalidRowError",
     "Loader",
+    "UploadStats",
     "amplitude",
     "angle",
     "basis",
@@ -39,3 +44,6 @@ __all__ = [
     "upload",
     "upload_stats",
 ]
+
+_released.publish(globals())
+_released.add_old_modules(globals())

@@ -68,6 +68,13 @@ class Encoder(torch.nn.Module):
             self._function = resolve(self.encoding, value)
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_function"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._function = resolve(self.encoding, self.num_qubits)
+
     def extra_repr(self) -> str:
         names = "encoding", "num_qubits", "dtype", "invalid"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -4,6 +4,7 @@ docs/mahout.md lists the differences. Importing this module turns off JAX's prea
 memory, unless JAX has started or the user has set a policy.
 """
 
+from qdp_jax import _released
 from qdp_jax._interop.tensors_in import share_gpu_memory as _share_gpu_memory
 from qdp_jax.compat.qumat._backends import (
     BACKEND,
@@ -43,4 +44,5 @@ __all__ = [
     "run_throughput_pipeline_py",
 ]
 
+_released.publish(globals())
 _share_gpu_memory()
