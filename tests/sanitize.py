@@ -31,15 +31,15 @@ _ENVIRONMENT = os.environ | {
 _SELECTED = "not (leaves_the_gpu or command_buffers or 30_qubits or 2_to_the_31)"
 _ONE_ROW_TOO_MANY = """
 import jax
+from qdp_jax._core.backends import device_target
 from qdp_jax.pallas_kernels.backend import launch, ops
-from qdp_jax.pallas_kernels.backend.target import Target
 
 def kernel(x_ref, out_ref):
     rows = ops.positions(32, 0)
     ops.store(out_ref, rows, 0, ops.load(x_ref, rows, 0, rows < 31))
 
 def copy(x):
-    out, target = jax.ShapeDtypeStruct(x.shape, x.dtype), Target("cuda", "")
+    out, target = jax.ShapeDtypeStruct(x.shape, x.dtype), device_target(jax.devices()[0], "pallas")
     return launch.launch(kernel, [x], [out], name="planted", programs=1, warps=1, target=target)
 
 jax.block_until_ready(jax.jit(copy)(jax.numpy.ones((31, 1))))

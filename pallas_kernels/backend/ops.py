@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
+
+from qdp_jax.pallas_kernels.backend import primitives
 
 Index = jax.Array | int
 
@@ -30,7 +31,7 @@ def load(
     """`ref[rows, columns]`, broadcast, with zeros where the mask is false."""
     rows, columns, mask = _broadcast(rows, columns, mask)
     other = None if mask is None else jnp.zeros(mask.shape, ref.dtype)
-    return plt.load(ref.at[rows, columns], mask=mask, other=other, **hints)
+    return primitives.masked_load(ref, (rows, columns), mask=mask, other=other, **hints)
 
 
 def store(
@@ -42,7 +43,7 @@ def store(
     **hints: Any,
 ) -> None:
     rows, columns, mask = _broadcast(rows, columns, mask, values.shape)
-    plt.store(ref.at[rows, columns], values.astype(ref.dtype), mask=mask, **hints)
+    primitives.masked_store(ref, (rows, columns), values.astype(ref.dtype), mask=mask, **hints)
 
 
 def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
@@ -62,19 +63,12 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
 
 def max_contiguous(index: jax.Array, runs: Sequence[int]) -> jax.Array:
     """The same index, with a hint that sets how many neighbours on each axis a thread holds."""
-    return plt.max_contiguous(index, runs)
+    return primitives.max_contiguous_p.bind(index, runs=tuple(runs))
 
 
 def ptx(instruction: str, value: jax.Array) -> jax.Array:
     """Applies one of NVIDIA's instructions, such as "sin.approx.ftz.f32", to float32 values."""
-    (result,) = plt.elementwise_inline_asm(
-        f"{instruction} $0, $1;",
-        args=[value],
-        constraints="=f,f",
-        pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(value.shape, value.dtype)],
-    )
-    return result
+    return primitives.ptx_p.bind(value, instruction=instruction)
 
 
 def _broadcast(rows: Any, columns: Any, mask: Any, shape: Any = ()) -> tuple[Any, Any, Any]:

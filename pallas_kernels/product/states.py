@@ -85,8 +85,8 @@ def _kernel(
         run = jax.tree.map(interleave, *(run.times(u) for u in factors(bit)))
 
     columns = parts * (chunk << tile.bits) + positions(parts << run_bits, 1)
-    # `re - re` is 0, or NaN in an invalid row.
-    im = run.re - run.re if is_real else run.imag
+    # 0, or NaN in an invalid row. `re - re` could be fused with a product, and leave its rounding.
+    im = jnp.abs(run.re) * 0 if is_real else run.imag
     plain = run.re if parts == 1 else interleave(run.re, im)
     if not tile.store_bits:
         store(out_ref, rows, columns, plain, in_batch, eviction_policy=policy)

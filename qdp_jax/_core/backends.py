@@ -1,17 +1,21 @@
-"""Chooses between the Pallas kernels and the plain-XLA forms, for the platform being compiled."""
+"""Chooses between the Pallas kernels and the plain-XLA forms, for the device being compiled for."""
 
-import functools
-import importlib
+import dataclasses
+import re
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 
-from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
+from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target, TooLargeError
 
 IMPLEMENTATIONS = (None, "pallas", "xla", "interpret")
-# Triton's floor on NVIDIA: Ampere.
-_LEAST_COMPUTE_CAPABILITY = 8.0
+T = TypeVar("T")
+
+# The fallbacks that the user has been told of: a lowering's name, or None for plain XLA.
+_reported: set[str | None] = set()
 
 
 def target(implementation: str | None, platform: str | None, device: Any) -> Target | None:
@@ -19,51 +23,96 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
     if implementation == "xla":
         return None
     if implementation == "interpret":
-        if reason := _missing_triton():
-            raise ValueError(f"implementation='interpret' cannot run here: {reason}.")
         return INTERPRETER
-    if getattr(device, "platform", None) != "gpu":
-        device = jax.sharding.get_abstract_mesh().abstract_device
-    reason = _obstacle(platform, device)
-    if reason is None:
-        return Target(str(platform), getattr(device, "device_kind", ""))
+    reasons = ["the kernels need an NVIDIA or AMD GPU"]
+    if platform is not None:
+        gpu = _gpu(platform, device)
+        if usable := _usable(gpu):
+            return usable[0]
+        reasons = [str(lowerings.obstacle(each)) for each in _candidates(gpu)]
+    reason = ", and ".join(dict.fromkeys(reasons))
     if implementation == "pallas":
         raise ValueError(
             f"implementation='pallas' cannot run here: {reason}. Leave `implementation` out, or "
             "pass 'interpret' to test the kernels without a GPU."
         )
     if platform is not None:
-        _warn_once(reason)
+        _report(None, reason)
     return None
 
 
-def _obstacle(platform: str | None, device: Any) -> str | None:
-    if platform is None:
-        return "the kernels need an NVIDIA or AMD GPU"
-    if reason := _missing_triton():
-        return reason
-    capability = getattr(device, "compute_capability", None) if platform == "cuda" else None
-    if capability is not None and float(capability) < _LEAST_COMPUTE_CAPABILITY:
-        return (
-            f"Triton needs compute capability {_LEAST_COMPUTE_CAPABILITY}, and the "
-            f"{device.device_kind} has {capability}"
-        )
-    return None
+def device_target(device: jax.Device, implementation: str | None = None) -> Target | None:
+    """The same for a local device."""
+    platform = next((name for name in ("cuda", "rocm") if device in _local_devices(name)), None)
+    return target(implementation, platform, device)
 
 
-def _missing_triton() -> str | None:
+def with_fallback(
+    function: Callable[[Target | None], T], first: Target | None, implementation: str | None
+) -> T:
+    """Traces `function(first)`. If qdp_jax's lowering fails, it takes the next choice, and warns.
+
+    That lowering leans on JAX and Triton in ways that a later release of either may break. Its
+    errors are raised only where the caller asked for an implementation.
+    """
+    if first is None or first.lowering != "own" or implementation is not None:
+        return function(first)
     try:
-        importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError as error:
-        return f"JAX {jax.__version__} has no Pallas-Triton ({error}), as 0.10.2 to 0.12.1 do"
-    return None
+        return function(first)
+    except TooLargeError:
+        raise
+    except Exception as error:
+        # A fault of the caller's is raised again by the next choice, before any warning.
+        cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')[-300:]}"
+    second = next((each for each in _usable(first) if each != first), None)
+    result = function(second)
+    _report(
+        None if second is None else second.lowering,
+        f"its own lowering failed with JAX {jax.__version__} and Triton "
+        f"{lowerings.triton_version()} ({cause})",
+    )
+    return result
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
+def _candidates(gpu: Target) -> list[Target]:
+    return [dataclasses.replace(gpu, lowering=name) for name in lowerings.allowed()]
+
+
+def _usable(gpu: Target) -> list[Target]:
+    return [each for each in _candidates(gpu) if lowerings.obstacle(each) is None]
+
+
+def _gpu(platform: str, device: Any) -> Target:
+    """An abstract device stands for a local one of its kind, unless it names its architecture."""
+    if getattr(device, "platform", None) != "gpu" or not hasattr(device, "compute_capability"):
+        kind = getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", "cpu")
+        if named := re.search(r"\b(sm_\d+|gfx\w+)", kind):
+            return Target(platform, kind, named[0])
+        device = next((d for d in _local_devices(platform) if kind in (d.device_kind, "cpu")), None)
+        if device is None:
+            return Target(platform, "" if kind == "cpu" else kind)
+    capability = device.compute_capability
+    name = capability.split(":")[0] if platform == "rocm" else f"sm_{capability.replace('.', '')}"
+    return Target(platform, device.device_kind, name)
+
+
+def _local_devices(platform: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
+def _report(lowering: str | None, reason: str) -> None:
+    if lowering in _reported:
+        return
+    _reported.add(lowering)
+    if lowering is None:
+        instead, silencer = "its slower plain-XLA forms", "Pass implementation='xla'"
+    else:
+        instead, silencer = lowerings.NAMES[lowering], f"Set QDP_LOWERING={lowering}"
     warnings.warn(
-        f"qdp_jax is using its slower plain-XLA forms on this GPU: {reason}. Pass "
-        "implementation='xla' to silence this.",
+        f"qdp_jax is using {instead} on this GPU: {reason}. {silencer} to silence this.",
         RuntimeWarning,
         stacklevel=1,
     )

@@ -197,10 +197,13 @@ def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> jax.Ar
         for k, x in enumerate(operands)
     ]
     kernel = op.kernel()
+
+    def form(target: Target | None) -> jax.Array:
+        return op.xla(*rows) if target is None or kernel is None else kernel(target, *rows)
+
     # The forms mix types on purpose, whatever the caller asks of their own code.
     with jax.numpy_dtype_promotion("standard"):
-        result = op.xla(*rows) if target is None or kernel is None else kernel(target, *rows)
-    return result.reshape(shape)
+        return backends.with_fallback(form, target, op.implementation).reshape(shape)
 
 
 def _by_shard(op: RowOp, local: Kernel, spec: P, count: int) -> tuple[Kernel, tuple[P, ...], P]:

@@ -20,14 +20,6 @@ def encoder(name, qubits, **options):
     return functools.partial(getattr(qdp_jax, name), **sized, **options)
 
 
-def lower_for(platform, function, *arguments):
-    """Lowers for a GPU that need not be present."""
-    kind = {"cuda": "NVIDIA H100", "rocm": "gfx942"}[platform]
-    device = jax.sharding.AbstractDevice(kind, None, platform)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
-
-
 def cpu_mesh(kind=AxisType.Auto):
     return jax.make_mesh((4, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
 

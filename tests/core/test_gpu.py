@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax.pallas_kernels.backend import lowerings
 from tests import oracle
 from tests.core.common import encoder
+from tests.kernels.compiling import LAUNCHERS
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +26,9 @@ def large():
 def test_the_default_is_the_kernel(name):
     x = oracle.sample(name, 10, (7,))
     compiled = jax.jit(encoder(name, 10)).lower(x).compile()
-    assert "__gpu$xla.gpu.triton" in compiled.as_text()
+    lowering = os.environ.get("QDP_LOWERING") or ("own" if lowerings.triton_version() else "jax")
+    ran = {each for each, launcher in LAUNCHERS.items() if f'"{launcher}"' in compiled.as_text()}
+    assert ran == {lowering}
     assert oracle.error(compiled(x), oracle.state(name, x, 10)) < 5e-6
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax._core import backends
 from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
@@ -19,8 +20,7 @@ from tests.core.common import each_kernel_mode
 def target_of(implementation):
     if implementation == "interpret":
         return INTERPRETER
-    platform = "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
-    return Target(platform, jax.devices()[0].device_kind)
+    return backends.device_target(jax.devices()[0], implementation)
 
 
 @each_kernel_mode

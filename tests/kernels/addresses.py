@@ -15,19 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from qdp_jax import pallas_kernels
 from qdp_jax._core import primitive
 from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
+from qdp_jax.pallas_kernels.backend import primitives
 
 FAULTS = "reads out of range", "writes out of range", "does not write each value once"
 _MOST_LAUNCHES = 64
-_TRITON = {
-    "load": lambda at, **keywords: at[0].load(*at[1], **keywords),
-    "store": lambda at, _, **keywords: at[0].store(*at[1], **keywords),
-    "max_contiguous": lambda index, _: index,
-    "elementwise_inline_asm": lambda _, args, **keywords: args,
+_PRIMITIVES = {
+    "masked_load": lambda memory, index, **keywords: memory.load(*index, **keywords),
+    "masked_store": lambda memory, index, _, **keywords: memory.store(*index, **keywords),
+    "ptx_p": mock.Mock(bind=lambda value, instruction: value),
 }
 
 
@@ -86,8 +85,10 @@ def _faults(kernel, operands, results, programs):
     inputs = [_Memory(operand, strays) for operand in operands]
 
     def step(program, _):
-        with mock.patch.multiple(plt, **_TRITON), mock.patch.object(pl, "program_id") as number:
-            number.return_value = program
+        with (
+            mock.patch.multiple(primitives, **_PRIMITIVES),
+            mock.patch.object(pl, "program_id", return_value=program),
+        ):
             kernel(*inputs, *outputs)
 
     jax.lax.fori_loop(jnp.int32(0), jnp.int32(programs), step, None)
@@ -102,7 +103,6 @@ class _Memory:
         self._array = interleave(array.real, array.imag) if jnp.iscomplexobj(array) else array
         self.shape, self.dtype, self._strays = self._array.shape, self._array.dtype, strays
         self._written = jax.new_ref(jnp.uint32(0))
-        self.at = _At(self)
 
     def __getitem__(self, everything):
         return self._array[everything]
@@ -126,14 +126,6 @@ class _Memory:
         height, width = map(np.uint32, self.shape)
         outside = (rows.astype(np.uint32) >= height) | (columns.astype(np.uint32) >= width)
         self._strays[kind] |= jnp.any(outside, where=mask)
-
-
-class _At:
-    def __init__(self, memory):
-        self._memory = memory
-
-    def __getitem__(self, index):
-        return self._memory, index
 
 
 def _checksum(rows, columns, mask):

@@ -14,8 +14,8 @@ from qdp_jax.compat import pennylane, qiskit
 from qdp_jax.pallas_kernels.backend import launch, ops
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
-from tests.core import addresses
 from tests.core.common import encoder
+from tests.kernels import addresses
 
 MEASURED, UNMEASURED = Target("cuda", "NVIDIA H200"), Target("rocm", "gfx942")
 

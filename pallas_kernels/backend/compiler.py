@@ -1,0 +1,106 @@
+"""Compiles printed source with the `triton` package. Nothing else imports it."""
+
+import dataclasses
+import linecache
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from qdp_jax.pallas_kernels.backend.target import Target
+
+# The oldest PTX for each compute capability. XLA's ptxas assembles it, and may be older than the
+# one that Triton brings and would write for.
+_PTX_VERSIONS = {
+    **dict.fromkeys([80, 86, 87, 89, 90], 81),
+    **{100: 86, 101: 86, 120: 87, 103: 88, 121: 88, 110: 90},
+}
+_POINTERS = {"bool": "*u1", "bfloat16": "*bf16", "float": "*fp", "uint": "*u", "int": "*i"}
+# Triton sets LLVM's options, which are global, as it compiles.
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that decides a compiled kernel, apart from Triton's version."""
+
+    name: str
+    source: str
+    dtypes: tuple[str, ...]
+    warps: int
+    target: Target
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "num_warps": self.warps,
+            "num_stages": 1,
+            "enable_fp_fusion": True,
+            "enable_reflect_ftz": False,
+            "sanitize_overflow": False,
+            "ptx_version": _PTX_VERSIONS.get(self.target.capability),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    code: bytes  # PTX, or AMD machine code
+    shared_bytes: int
+
+
+def compile_kernel(request: Request) -> Compiled:
+    last = "ptx" if request.target.platform == "cuda" else "hsaco"
+    code, metadata = run_stages(request, last)
+    if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
+        raise RuntimeError(f"Triton wants scratch memory for {request.name}, which it cannot have")
+    return Compiled(code.encode() if isinstance(code, str) else code, metadata["shared"])
+
+
+def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]]:
+    """The output of Triton's stage `last`, and its notes on the kernel.
+
+    `triton.compile` would also hash Triton's 400 MB library, and assemble code that XLA must
+    assemble again.
+    """
+    import triton
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+
+    target = request.target
+    if target.platform == "cuda":
+        gpu = GPUTarget("cuda", target.capability, 32)
+    else:
+        gpu = GPUTarget("hip", target.architecture, 64)
+    with _lock:
+        function = define(request.name, request.source, triton.jit)
+        signature = dict(zip(function.arg_names, map(pointer_type, request.dtypes), strict=True))
+        aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(signature))}
+        source = triton.compiler.ASTSource(function, signature, {}, aligned)
+        backend = triton.compiler.make_backend(gpu)
+        options = backend.parse_options(request.options)
+        context, stages = ir.context(), dict[str, Any]()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        backend.add_stages(stages, options, source.language)
+        functions = backend.get_codegen_implementation(options), backend.get_module_map()
+        module = source.make_ir(gpu, options, *functions, context)
+        metadata = {"target": gpu, **vars(options)}
+        for stage, run in stages.items():
+            module = run(module, metadata)
+            if stage == last:
+                break
+        return module if isinstance(module, bytes) else str(module), metadata
+
+
+def define(name: str, source: str, jit: Callable[..., Any]) -> Any:
+    """Runs the source and returns its function. Triton reads the text back through `inspect`."""
+    import triton.language
+
+    path = "<qdp_jax kernel>"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    scope = {"__name__": "qdp_jax_kernel", "jit": jit, "tl": triton.language}
+    exec(compile(source, path, "exec"), scope)
+    return scope[name]
+
+
+def pointer_type(dtype: str) -> str:
+    return next(dtype.replace(old, new) for old, new in _POINTERS.items() if dtype.startswith(old))

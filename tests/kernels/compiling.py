@@ -1,0 +1,122 @@
+"""Compiles a function's kernels for a GPU that need not be present."""
+
+import contextlib
+import dataclasses
+import os
+from unittest import mock
+
+import jax
+import pytest
+from jax.extend.mlir import ir
+
+from qdp_jax.pallas_kernels.backend import compiler, lowerings, own_lowering
+
+# A device's kind decides its tiles, and names the architecture of an abstract device.
+GPUS = {
+    "sm_80": ("cuda", "NVIDIA A100 sm_80"),
+    "sm_90": ("cuda", "NVIDIA H100 sm_90"),
+    "sm_120": ("cuda", "NVIDIA GeForce RTX 5090 sm_120"),
+    "gfx942": ("rocm", "AMD Instinct MI300X gfx942"),
+}
+LAUNCHERS = {"own": own_lowering.LAUNCHER, "jax": "__gpu$xla.gpu.triton"}
+
+needs_triton = pytest.mark.skipif(not lowerings.triton_version(), reason="needs triton")
+needs_jax_lowering = pytest.mark.skipif(
+    not lowerings.jax_has_lowering(), reason="this JAX has no lowering to Triton"
+)
+each_gpu = pytest.mark.parametrize("gpu", GPUS)
+each_vendor = pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+each_lowering = pytest.mark.parametrize(
+    "lowering", ["own", pytest.param("jax", marks=needs_jax_lowering)]
+)
+
+
+@contextlib.contextmanager
+def abstract_gpu(platform, kind):
+    device = jax.sharding.AbstractDevice(kind, None, platform)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        yield
+
+
+def lower_as_installed(platform, kind, function, *arguments):
+    """Lowers for an abstract device, and leaves the choice of a lowering to the product."""
+    with abstract_gpu(platform, kind):
+        traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
+        return traced.lower(lowering_platforms=(platform,))
+
+
+@contextlib.contextmanager
+def printing_only(lowering="own"):
+    """Yields the kernels that are printed meanwhile. Needs neither Triton nor JAX's GPU plugin."""
+    requests = []
+
+    def record(request, programs):
+        requests.append(request)
+        return b""
+
+    with (
+        mock.patch.dict(os.environ, QDP_LOWERING=lowering),
+        mock.patch.object(lowerings, "triton_version", return_value="3.6.0"),
+        mock.patch.object(own_lowering, "launch_settings", record),
+    ):
+        yield requests
+
+
+def lower_for(gpu, function, *arguments, lowering="own"):
+    """`function`, lowered for one of the `GPUS`. The result can be read, but not run."""
+    with printing_only(lowering):
+        return lower_as_installed(*GPUS[gpu], function, *arguments)
+
+
+def printed_kernels(gpu, function, *arguments):
+    """A `compiler.Request` for each distinct kernel that `function` launches."""
+    with printing_only() as requests:
+        lower_as_installed(*GPUS[gpu], function, *arguments)
+    return [*dict.fromkeys(requests)]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """A custom call that launches a kernel. Types are written as in "3x4xf32"."""
+
+    launcher: str
+    operands: list[str]
+    results: list[str]
+    is_returned: bool
+
+
+def kernel_calls(lowered):
+    calls = []
+
+    def visit(op):
+        is_call = op.name == "stablehlo.custom_call"
+        if is_call and (launcher := op.attributes["call_target_name"].value) in LAUNCHERS.values():
+            types = ([str(x.type)[7:-1] for x in values] for values in (op.operands, op.results))
+            users = {use.owner.name for use in op.results[0].uses}
+            calls.append(KernelCall(launcher, *types, "func.return" in users))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir("stablehlo").operation.walk(visit)
+    return calls
+
+
+@dataclasses.dataclass(frozen=True)
+class MachineCode:
+    name: str
+    binary: bytes
+    shared_bytes: int
+
+
+def machine_code(gpu, function, *arguments):
+    """Compiles each kernel of `function`, and checks that it would load on that GPU."""
+    pytest.importorskip("triton")
+    kernels = []
+    for request in printed_kernels(gpu, function, *arguments):
+        last = "cubin" if request.target.platform == "cuda" else "hsaco"
+        binary, metadata = compiler.run_stages(request, last)
+        assert binary.startswith(b"\x7fELF")
+        assert request.name.encode() in binary
+        assert metadata["shared"] <= (227 if request.target.is_large else 64) << 10
+        kernels.append(MachineCode(request.name, binary, metadata["shared"]))
+    assert kernels
+    return kernels

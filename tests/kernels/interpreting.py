@@ -1,0 +1,93 @@
+"""Runs the source that qdp_jax's lowering prints, on the CPU, in Triton's interpreter.
+
+`implementation="interpret"` runs a kernel's jaxpr, and so never sees the lowering's rules.
+"""
+
+import contextlib
+import functools
+import warnings
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from qdp_jax._core import backends
+from qdp_jax.pallas_kernels.backend import compiler, own_lowering, rules
+from qdp_jax.pallas_kernels.backend.target import Target
+
+TARGET = Target("cuda", "NVIDIA H100", "sm_90")
+
+
+def through_triton(function, *arguments, target=TARGET):
+    """The result of `jax.jit(function)`, whose kernels have the tiles of `target`."""
+    pytest.importorskip("triton")
+    with (
+        mock.patch.object(backends, "target", return_value=target),
+        mock.patch.object(backends, "with_fallback", lambda form, first, _: form(first)),
+        mock.patch.object(own_lowering, "run", _call_back),
+        mock.patch.dict(rules.RULES, qdp_ptx=_without_assembly),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):
+        return jax.device_get(jax.jit(lambda *given: function(*given))(*arguments))
+
+
+def _without_assembly(printer, equation, x):
+    return f"tl.{equation.params['instruction'].split('.')[0]}({x})"
+
+
+def _call_back(call, operands):
+    """Arrays travel as bytes, since a callback's thread would narrow 64-bit types."""
+    request = own_lowering.printed(call, operands)
+    sizes = [jax.ShapeDtypeStruct((t.size * t.dtype.itemsize,), np.uint8) for t in call.results]
+
+    def run(*inputs):
+        inputs = [np.array(x) for x in inputs]
+        # As on a GPU, a result holds rubbish at first.
+        outputs = [np.full(size.shape, 0xFF, np.uint8) for size in sizes]
+        for operand, result in call.aliases:
+            outputs[result] = inputs[operand]
+        launch(request, call.programs, [*inputs, *outputs])
+        return outputs
+
+    outputs = jax.pure_callback(run, sizes, *(x.reshape(-1).view(np.uint8) for x in operands))
+    return [x.view(t.dtype).reshape(t.shape) for x, t in zip(outputs, call.results, strict=True)]
+
+
+def launch(request, programs, buffers):
+    """Runs a printed kernel on NumPy arrays, in place."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = [tl.str_to_ty(compiler.pointer_type(dtype), None) for dtype in request.dtypes]
+    pointers = [
+        tl.tensor(interpreter.TensorHandle(np.array([x.ctypes.data], np.uint64), kind), kind)
+        for x, kind in zip(buffers, types, strict=True)
+    ]
+    kernel = compiler.define(request.name, request.source, interpreter.InterpretedFunction)
+    with _repaired(interpreter), warnings.catch_warnings(action="ignore"):
+        kernel[(programs,)](*pointers)
+
+
+@contextlib.contextmanager
+def _repaired(interpreter):
+    """Mends where the interpreter is very slow, or older than NumPy."""
+
+    def reduce_by_halves(self, operands):
+        (x,) = operands
+        data = np.moveaxis(x.handle.data, self.axis, 0)
+        while len(data) > 1:
+            halves = (self.to_tensor(half, x.dtype) for half in np.split(data, 2))
+            data = self.combine_fn.fn(*halves).handle.data
+        return [self.to_tensor(data[0], x.dtype)]
+
+    @functools.wraps(interpreter._patch_lang_tensor)
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    with (
+        mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce_by_halves),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+    ):
+        yield

@@ -1,0 +1,161 @@
+"""What reaches the GPU compilers. None of this needs a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qdp_jax
+from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
+from tests import oracle
+from tests.core.common import encoder
+from tests.kernels.compiling import (
+    GPUS,
+    LAUNCHERS,
+    each_gpu,
+    each_lowering,
+    each_vendor,
+    kernel_calls,
+    lower_for,
+    machine_code,
+    needs_jax_lowering,
+    printed_kernels,
+)
+
+CASES = [
+    ("amplitude", 4, "float32"),
+    ("amplitude", 16, "float32"),
+    ("amplitude", 24, "float64"),
+    ("amplitude", 8, "complex64"),
+    ("amplitude", 14, "complex128"),
+    ("angle", 30, "float32"),
+    ("basis", 10, "int32"),
+    ("phase", 3, "float64"),
+    ("iqp_z", 8, "float32"),
+    ("iqp", 2, "float32"),
+    ("iqp", 2, "float64"),
+    ("iqp", 6, "float32"),
+    ("iqp", 10, "float32"),
+    ("iqp", 22, "float32"),
+    ("iqp", 12, "float64"),
+]
+each_case = pytest.mark.parametrize(("name", "qubits", "dtype"), CASES)
+
+
+def case(name, qubits, dtype):
+    # Enough rows for the kernels of large batches.
+    shape = (5 + (1 << 23 >> qubits), *oracle.sample(name, qubits, (0,)).shape[1:])
+    return encoder(name, qubits), jax.ShapeDtypeStruct(shape, dtype)
+
+
+@each_lowering
+@each_vendor
+@each_case
+def test_nothing_follows_the_kernel(lowering, gpu, name, qubits, dtype, x64):
+    lowered = lower_for(gpu, *case(name, qubits, dtype), lowering=lowering)
+    last = kernel_calls(lowered)[-1]
+    assert last.is_returned
+    assert last.launcher == LAUNCHERS[lowering]
+    assert "complex" in last.results[0]
+
+
+@each_lowering
+@each_vendor
+def test_presets_and_general_states_use_the_kernels(lowering, gpu):
+    x = np.ones((3, 4), np.float32)
+    for function in [
+        qiskit.zz_feature_map,
+        qiskit.z_feature_map,
+        lambda x: qdp_jax.product_state(x.reshape(3, 2, 2) * 1j),
+        lambda x: qdp_jax.diagonal_state(x[:, :3], x[:, 1:]),
+    ]:
+        lowered = lower_for(gpu, function, x, lowering=lowering)
+        assert kernel_calls(lowered)[-1].is_returned
+
+
+@needs_jax_lowering
+def test_jax_needs_bytes_past_2_to_the_31_widened_for_their_offsets():
+    x = jax.ShapeDtypeStruct((3_000_000, 784), np.uint8)
+    (call,) = kernel_calls(lower_for("sm_90", qdp_jax.amplitude, x, lowering="jax"))
+    assert call.operands == ["3000000x784xi16"]
+
+
+def test_more_rows_than_the_kernels_count():
+    with pytest.raises(ValueError, match=r"2,147,483,648 on one device\. Split"):
+        lower_for("sm_90", qdp_jax.angle, jax.ShapeDtypeStruct((1 << 31, 1), np.float32))
+
+
+def test_more_threads_than_hip_starts():
+    x = jax.ShapeDtypeStruct((131072, 65536), np.float32)
+    with pytest.raises(ValueError, match=r"HIP starts fewer than 2\*\*32.*Split the batch"):
+        lower_for("gfx942", qdp_jax.amplitude, x)
+    assert kernel_calls(lower_for("sm_80", qdp_jax.amplitude, x))
+
+
+def test_vmap_is_one_launch():
+    x = np.ones((3, 4, 5, 8), np.float32)
+    lowered = lower_for("sm_90", jax.vmap(jax.vmap(qdp_jax.amplitude)), x)
+    (call,) = kernel_calls(lowered)
+    assert call.results == ["60x8xcomplex<f32>"]
+    assert "while" not in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("amplitude", "normalise_whole_rows"), ("angle", "product"), ("iqp", "thread_states")],
+)
+def test_the_forward_pass_under_grad_is_the_kernel(name, kernel):
+    gradient = jax.grad(lambda x: jnp.sum(jnp.abs(encoder(name, 4)(x)) ** 3))
+    kernels = printed_kernels("sm_90", gradient, oracle.sample(name, 4, (2,)))
+    assert f"qdp_{kernel}" in [each.name for each in kernels]
+
+
+def test_xla_is_used_on_request_and_on_a_cpu():
+    x = np.ones((2, 3), np.float32)
+    assert not kernel_calls(lower_for("sm_90", encoder("angle", 3, implementation="xla"), x))
+    assert not kernel_calls(jax.jit(qdp_jax.angle).trace(x).lower(lowering_platforms=("cpu",)))
+
+
+@each_gpu
+@each_case
+def test_kernels_compile_to_machine_code(gpu, name, qubits, dtype, x64):
+    assert machine_code(gpu, *case(name, qubits, dtype))
+
+
+@each_gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "qubits"), [("amplitude", 16), ("angle", 12), ("iqp", 8)])
+def test_backward_kernels_compile_to_machine_code(gpu, name, qubits, dtype, x64):
+    def backward(x, cotangent):
+        return jax.vjp(encoder(name, qubits), x)[1](cotangent)
+
+    x = oracle.sample(name, qubits, (3,), dtype=dtype)
+    assert machine_code(gpu, backward, x, np.ones((3, 1 << qubits), np.result_type(dtype, 1j)))
+
+
+@each_gpu
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (qdp_jax.amplitude, (3, 1 << 16), np.float32),
+        (qdp_jax.amplitude, (3_000_000, 784), np.uint8),
+        (qiskit.zz_feature_map, (3, 4), np.float32),
+        (qiskit.zz_feature_map, (1, 18), np.float32),
+        (qdp_jax.iqp, (1, 300), np.float32),
+        (qdp_jax.fidelity_kernel, (3, 3000), np.complex64),
+    ],
+)
+def test_other_kernels_compile_to_machine_code(gpu, function, shape, dtype):
+    assert machine_code(gpu, function, jax.ShapeDtypeStruct(shape, dtype))
+
+
+@each_gpu
+@pytest.mark.parametrize("known", [None, np.int32(3)])
+def test_the_invalid_flag_compiles_to_machine_code(gpu, known):
+    function = functools.partial(with_invalid_flag, target=Target(*GPUS[gpu], gpu))
+    arguments = np.ones((77, 4), np.complex64), np.ones((1, 1), np.int32), known
+    assert machine_code(gpu, function, *arguments)

@@ -1,0 +1,64 @@
+"""Whole kernels as qdp_jax's lowering prints them, run by Triton's interpreter."""
+
+import jax
+import numpy as np
+import pytest
+
+import qdp_jax
+from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.backend.target import Target
+from tests import oracle
+from tests.core.common import encoder
+from tests.kernels.interpreting import through_triton
+
+each_precision = pytest.mark.parametrize(
+    ("dtype", "bound"), [("float32", 5e-6), ("float64", 1e-11)]
+)
+
+
+@each_precision
+@pytest.mark.parametrize(
+    ("name", "qubits"),
+    [
+        *(("amplitude", qubits) for qubits in (4, 15, 17)),
+        *(("iqp", qubits) for qubits in (3, 6, 10, 15)),
+        ("angle", 12),
+        ("phase", 5),
+        ("iqp_z", 9),
+    ],
+)
+def test_states(name, qubits, dtype, bound, x64):
+    x = oracle.sample(name, qubits, (3,), size=1000, dtype=dtype)
+    x[1, -1] = np.nan
+    states = through_triton(encoder(name, qubits), x)
+    assert np.isnan(states[1]).all()
+    assert oracle.error(states[::2], oracle.state(name, x[::2], qubits)) < bound
+
+
+@each_precision
+@pytest.mark.parametrize("qubits", [3, 14])
+def test_a_preset_with_the_tiles_of_an_amd_card(qubits, dtype, bound, x64):
+    x = oracle.sample("angle", qubits, (2,), dtype=dtype)
+    states = through_triton(qiskit.zz_feature_map, x, target=Target("rocm", "", "gfx942"))
+    assert oracle.error(states, oracle.zz_feature_map(x)) < bound
+
+
+@each_precision
+@pytest.mark.parametrize(("name", "qubits"), [("amplitude", 15), ("angle", 11), ("iqp", 8)])
+def test_backward_passes(name, qubits, dtype, bound, x64):
+    x, rng = oracle.sample(name, qubits, (2,), dtype=dtype), np.random.default_rng(0)
+    cotangent = rng.normal(size=(2, 2 << qubits)).astype(dtype).view(np.result_type(dtype, 1j))
+
+    def backward(x, cotangent, **options):
+        return jax.vjp(encoder(name, qubits, **options), x)[1](cotangent)[0]
+
+    expected = backward(x.astype(float), cotangent.astype(complex), implementation="xla")
+    error = np.linalg.norm(through_triton(backward, x, cotangent) - expected)
+    assert error < bound * np.linalg.norm(expected)
+
+
+def test_the_fidelity_kernel():
+    x = oracle.sample("angle", 3000, (5,))
+    states = oracle.amplitude(x)
+    expected = np.abs(states @ states.conj().T) ** 2
+    np.testing.assert_allclose(through_triton(qdp_jax.fidelity_kernel, x), expected, atol=2e-6)
