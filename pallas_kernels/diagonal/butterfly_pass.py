@@ -16,7 +16,7 @@ from qdp_jax.pallas_kernels.backend.ops import (
     zeros_laid_out_for,
 )
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.tiles import ButterflyTile
+from qdp_jax.pallas_kernels.diagonal.tiles import ButterflyTile
 
 
 def butterfly_pass(

@@ -15,7 +15,7 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
-from qdp_jax.pallas_kernels.tiles import DiagonalTile
+from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile
 
 
 class _Sheets:

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.turns import flagged
 from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.diagonal import tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
 from qdp_jax.pallas_kernels.diagonal.diagonal_pass import diagonal_pass
 from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 from qdp_jax.pallas_kernels.diagonal.summed_pass import summed_pass
-from qdp_jax.pallas_kernels.tiles import DiagonalTile
+from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile
 
 # Longer passes would only save memory traffic that arithmetic already hides, and compile slowly.
 _MAX_STEPS = 4

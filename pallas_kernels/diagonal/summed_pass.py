@@ -20,7 +20,7 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
-from qdp_jax.pallas_kernels.tiles import SummedTile
+from qdp_jax.pallas_kernels.diagonal.tiles import SummedTile
 
 
 def summed_pass(

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.arithmetic import turns
@@ -23,6 +24,11 @@ from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, phasor
 
 # One warp, so that its states reach their stores without a barrier.
 _ROWS = 32
+
+
+def fits_a_thread(qubits: int, dtype: np.dtype, steps: str) -> bool:
+    """Whether a thread's registers hold a state, of a circuit short enough to compile quickly."""
+    return dtype.itemsize << qubits <= 256 and len(steps) <= 4
 
 
 def thread_states(

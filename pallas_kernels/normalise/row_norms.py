@@ -20,7 +20,7 @@ from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.tiles import NormaliseTile
+from qdp_jax.pallas_kernels.normalise.tiles import NormaliseTile
 
 # Polls, of about a microsecond each, before a program stops waiting for its row's partial norms.
 _PATIENCE = 200

@@ -10,8 +10,9 @@ from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave, interleave
 from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, max_contiguous, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.normalise import tiles
 from qdp_jax.pallas_kernels.normalise.row_norms import NormThenWrite
-from qdp_jax.pallas_kernels.tiles import NormaliseTile, norms_tile
+from qdp_jax.pallas_kernels.normalise.tiles import NormaliseTile
 
 
 def normalised_states(
@@ -21,13 +22,14 @@ def normalised_states(
     working_dtype: Any,
     tolerance: float | None,
     fill: float,
-    tile: NormaliseTile,
     target: Target,
 ) -> jax.Array:
     """Encodes the rows of `x`; an invalid row becomes `fill`.
 
     With a `tolerance`, rows are not divided but must have a norm that close to 1.
     """
+    held = _value_bytes(x, working_dtype)
+    tile = tiles.normalise_tile(len(x), x.shape[1], out.shape[1], held, target)
     chunks = _Chunks(x, out, working_dtype, tile, out.shape[1] // tile.columns)
 
     def write(out_ref: Any, rows: jax.Array, chunk: Any, values: jax.Array, norm: Norm) -> None:
@@ -47,7 +49,7 @@ def normalised_states(
 
 def row_norms(x: jax.Array, working_dtype: Any, target: Target) -> Norm:
     """The norm of each row, in one pass."""
-    tile = norms_tile(x.shape[1])
+    tile = tiles.norms_tile(x.shape[1])
     chunks = _Chunks(x, x, working_dtype, tile, pl.cdiv(x.shape[1], tile.columns))
 
     def read(refs: Any, rows: jax.Array, chunk: Any, is_last_read: bool) -> jax.Array:
@@ -57,9 +59,10 @@ def row_norms(x: jax.Array, working_dtype: Any, target: Target) -> Norm:
 
 
 def normalise_gradient(
-    x: jax.Array, cotangent: jax.Array, working_dtype: Any, tile: NormaliseTile, target: Target
+    x: jax.Array, cotangent: jax.Array, working_dtype: Any, target: Target
 ) -> jax.Array:
     """The cotangent of `x`: what of the state's is orthogonal to the state, over the norm."""
+    tile = tiles.normalise_gradient_tile(len(x), x.shape[1], _value_bytes(x, working_dtype), target)
     chunks = _Chunks(x, cotangent, working_dtype, tile, pl.cdiv(x.shape[1], tile.columns))
 
     def conjugate(values: jax.Array) -> jax.Array:
@@ -88,6 +91,10 @@ def normalise_gradient(
 
 def _parts(array: Any) -> int:
     return 2 if jnp.issubdtype(array.dtype, jnp.complexfloating) else 1
+
+
+def _value_bytes(x: jax.Array, working_dtype: Any) -> int:
+    return _parts(x) * jnp.dtype(working_dtype).itemsize
 
 
 class _Chunks:

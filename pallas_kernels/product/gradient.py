@@ -13,14 +13,13 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.product.states import Qubit, table
-from qdp_jax.pallas_kernels.tiles import ProductGradientTile
+from qdp_jax.pallas_kernels.product.tiles import ProductGradientTile, product_gradient_tile
 
 
-def product_gradient(
-    factors: jax.Array, cotangent: jax.Array, tile: ProductGradientTile, target: Target
-) -> jax.Array:
+def product_gradient(factors: jax.Array, cotangent: jax.Array, target: Target) -> jax.Array:
     """The gradient of Re Σ cotangent·state in `factors`, (rows, qubits, 2, one part or two)."""
     rows, qubits, _, parts = factors.shape
+    tile = product_gradient_tile(is_real=parts == 1)
     groups = max((1 << qubits - tile.bits) // tile.chunks, 1)
     (partial_sums,) = launch(
         functools.partial(_kernel, parts=parts, groups=groups, tile=tile),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
-from qdp_jax.pallas_kernels.tiles import Bursts
+from qdp_jax.pallas_kernels.product.tiles import Bursts
 
 _SECTOR_BYTES = 32
 

@@ -13,7 +13,7 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, load, positions, store, zeros_laid_out_for
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.product.read_ahead import read_ahead
-from qdp_jax.pallas_kernels.tiles import ProductTile
+from qdp_jax.pallas_kernels.product.tiles import ProductTile, product_tile
 
 Qubit = tuple[Pair, Pair]
 # Given a reader of the row's real values and a bit of the index: that qubit's two amplitudes,
@@ -26,11 +26,15 @@ def product_states(
     qubit: QubitMapping,
     out: jax.ShapeDtypeStruct,
     fill: float,
-    tile: ProductTile,
+    is_costly: bool,
     target: Target,
 ) -> jax.Array:
-    """Encodes the rows of `x`. A row with an invalid qubit becomes `fill`, which is NaN or 0."""
+    """Encodes the rows of `x`. A row with an invalid qubit becomes `fill`, which is NaN or 0.
+
+    A mapping `is_costly` if it does real work, such as sines and cosines.
+    """
     rows, size = out.shape
+    tile = product_tile(size.bit_length() - 1, out.dtype, is_costly, target)
     kernel = functools.partial(_kernel, qubit=qubit, size=size, fill=fill, tile=tile)
     programs = pl.cdiv(rows, tile.rows) * (size >> tile.bits)
     return launch(

@@ -13,7 +13,6 @@ from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.families.diagonal import Angle, Diagonal
 from qdp_jax._encodings.families.product import Product, Qubit, Row
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
 from qdp_jax.pallas_kernels.arithmetic.scaling import Norm, scale_for
 from qdp_jax.pallas_kernels.backend.target import Target
@@ -176,9 +175,9 @@ class Iqp(Diagonal):
         return Polynomial(angle(1, x), self.qubits(x.shape[1]))
 
     def pallas(self, target: Target, x: jax.Array, op: EncodeOp) -> jax.Array:
-        from qdp_jax.pallas_kernels.diagonal.thread_states import thread_states
+        from qdp_jax.pallas_kernels.diagonal.thread_states import fits_a_thread, thread_states
 
-        if not tiles.fits_a_thread(op.qubits, op.dtype, self.steps):
+        if not fits_a_thread(op.qubits, op.dtype, self.steps):
             return super().pallas(target, x, op)
         columns = self.in_order(Polynomial(np.arange(x.shape[1])[None], op.qubits)).terms[0]
         radians = x.astype(op.working_dtype(x))

@@ -72,7 +72,7 @@ def _planes(vectors: tuple[jax.Array, ...], group: int, length: int, steps: int)
 def _halves(
     vectors: tuple[jax.Array, ...], group: int, length: int, target: Target
 ) -> tuple[_Operand, list[jax.Array]]:
-    from qdp_jax.pallas_kernels.halves import split_chunks
+    from qdp_jax.pallas_kernels.float16_split import split_chunks
 
     # Each row's largest value goes near the top of float16's range.
     peaks = [jnp.maximum(jnp.abs(x.real), jnp.abs(x.imag)).max(1, keepdims=True) for x in vectors]

@@ -9,10 +9,12 @@ import pytest
 import qdp_jax
 from qdp_jax._core import backends
 from qdp_jax.compat import qiskit
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
+from qdp_jax.pallas_kernels.diagonal.tiles import butterfly_tiles
+from qdp_jax.pallas_kernels.normalise import tiles as normalise_tiles
 from qdp_jax.pallas_kernels.normalise.states import normalised_states
+from qdp_jax.pallas_kernels.product import tiles as product_tiles
 from tests import oracle
 from tests.core.common import each_kernel_mode
 
@@ -29,7 +31,9 @@ def target_of(implementation):
     [{}, {"works_alone": True}, {"lag": 9}, {"lag": 12, "turn": 4}, {"lag": 0}],
     ids=["two launches", "alone", "lagged", "in turns", "programs that give up waiting"],
 )
-def test_long_rows(way, implementation):
+def test_long_rows(way, implementation, monkeypatch):
+    tile = normalise_tiles.NormaliseTile(1, 128, 2, **way)
+    monkeypatch.setattr(normalise_tiles, "normalise_tile", lambda *_: tile)
     x = oracle.sample("angle", 700, (3,))
     x[0, :128], x[0, 300:] = 0, x[0, 300:] * 1e30
     x[1, -1] = np.nan
@@ -39,7 +43,6 @@ def test_long_rows(way, implementation):
         working_dtype=np.float32,
         tolerance=None,
         fill=np.nan,
-        tile=tiles.NormaliseTile(1, 128, 2, **way),
         target=target_of(implementation),
     )
     states = np.asarray(jax.jit(kernel)(x))
@@ -50,13 +53,15 @@ def test_long_rows(way, implementation):
 def test_unmeasured_cards_get_the_safe_tiles():
     shape = 1024, 1 << 16, 1 << 16, 4
     for kind in ("NVIDIA A100-SXM4-80GB", "NVIDIA GeForce RTX 4090", "gfx942", ""):
-        assert tiles.normalise_tile(*shape, Target("cuda", kind)).lag is None
-    assert tiles.normalise_tile(*shape, Target("cuda", "NVIDIA H200")).lag
+        assert normalise_tiles.normalise_tile(*shape, Target("cuda", kind)).lag is None
+    assert normalise_tiles.normalise_tile(*shape, Target("cuda", "NVIDIA H200")).lag
 
 
 @each_kernel_mode
 def test_reading_ahead_changes_no_state(implementation, monkeypatch):
-    monkeypatch.setattr(tiles, "Bursts", functools.partial(tiles.Bursts, 4096, 1024, 64))
+    monkeypatch.setattr(
+        product_tiles, "Bursts", functools.partial(product_tiles.Bursts, 4096, 1024, 64)
+    )
     x = oracle.sample("angle", 3, (1001,))
     assert oracle.error(qdp_jax.phase(x, implementation=implementation), oracle.phase(x)) < 5e-6
 
@@ -66,7 +71,7 @@ def test_reading_ahead_changes_no_state(implementation, monkeypatch):
 def test_butterfly_passes_of_every_size(dtype, implementation, x64):
     target, rng = target_of(implementation), np.random.default_rng(0)
     for bits in (1, 6, 7, 8, 9, 10) if dtype == np.complex64 else (1, 5, 7, 8):
-        for tile in tiles.butterfly_tiles(8, 8 + bits, dtype, target):
+        for tile in butterfly_tiles(8, 8 + bits, dtype, target):
             states = rng.normal(size=(2, 1 << tile.bits, 2 << tile.start)).view(complex)
             expected = oracle.hadamard(states.swapaxes(1, 2)).swapaxes(1, 2).reshape(1, -1)
             run = functools.partial(

@@ -78,7 +78,7 @@ def test_faults_are_found(shift, masks_reads, masks_writes, programs, expected):
         (MEASURED, qdp_jax.iqp, (3, 120), {"summed", "butterflies"}),
         (UNMEASURED, with_gradient(qdp_jax.iqp), (3, 36), {"diagonal", "phase_moments"}),
         (MEASURED, qiskit.zz_feature_map, (131, 3), {"bilinear_terms", "diagonal"}),
-        (UNMEASURED, qdp_jax.fidelity_kernel, (5, 3000), {"halves"}),
+        (UNMEASURED, qdp_jax.fidelity_kernel, (5, 3000), {"float16_split"}),
     ],
 )
 def test_each_kernel(target, function, shape, kernels):

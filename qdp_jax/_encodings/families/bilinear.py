@@ -13,12 +13,13 @@ import numpy as np
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.families.diagonal import Angle, Diagonal
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal.phases import Polynomial, take
 
 # A factor, and for each of its angles the columns whose features it multiplies.
 Group = tuple[Fraction, np.ndarray]
+# Up to here, products of features are formed by a kernel. Beyond, XLA's passes no longer show.
+_MAX_TERMS_KERNEL_QUBITS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Bilinear(Diagonal):
     def kernel_turns(self, x: jax.Array, op: EncodeOp, target: Target) -> Polynomial:
         from qdp_jax.pallas_kernels.diagonal.bilinear_terms import bilinear_terms
 
-        if op.qubits > tiles.MAX_BILINEAR_QUBITS:
+        if op.qubits > _MAX_TERMS_KERNEL_QUBITS:
             return super().kernel_turns(x, op, target)
         matrix = self.in_order(Polynomial(self._matrix(op.qubits), op.qubits)).terms
         angles = [(f, (*map(int, c),)) for f, columns in self.groups(op.qubits) for c in columns]

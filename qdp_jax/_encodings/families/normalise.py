@@ -12,7 +12,6 @@ from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.primitive import Kernel
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
 from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
@@ -81,14 +80,12 @@ class Normalise(Encoding):
 
         real = op.working_dtype(x)
         x = self.padded(x, op.qubits, real)
-        rows, width = x.shape
         return normalised_states(
             x,
             op.out(x),
             working_dtype=real,
             tolerance=self.tolerance,
             fill=op.fill,
-            tile=tiles.normalise_tile(rows, width, 1 << op.qubits, _value_bytes(x, real), target),
             target=target,
         )
 
@@ -96,9 +93,7 @@ class Normalise(Encoding):
         def gradient(target: Target, x: jax.Array, cotangent: jax.Array) -> jax.Array:
             from qdp_jax.pallas_kernels.normalise.states import normalise_gradient
 
-            (rows, width), real = x.shape, op.working_dtype(x)
-            tile = tiles.normalise_gradient_tile(rows, width, _value_bytes(x, real), target)
-            return normalise_gradient(x, cotangent, real, tile, target)
+            return normalise_gradient(x, cotangent, op.working_dtype(x), target)
 
         return None if self.pad or self.tolerance is not None else gradient
 
@@ -129,7 +124,3 @@ def _unit_rows_jvp(tolerance: float | None, primals: Any, tangents: Any) -> Any:
 
 def norm_of(x: jax.Array) -> Norm:
     return Norm.of(interleave(x.real, x.imag) if checks.is_complex(x.dtype) else x)
-
-
-def _value_bytes(x: jax.Array, real: np.dtype) -> int:
-    return real.itemsize * (2 if checks.is_complex(x.dtype) else 1)

@@ -13,7 +13,6 @@ import numpy as np
 from qdp_jax._core import checks
 from qdp_jax._core.primitive import Kernel
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels import tiles
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal.phases import take
@@ -21,6 +20,8 @@ from qdp_jax.pallas_kernels.diagonal.phases import take
 Qubit = tuple[Pair, Pair, jax.Array]
 # From this size, float64 sines and cosines cost less in a step of their own than in every thread.
 _MAP_FIRST_QUBITS = 10
+# A smaller state is too small beside its factors for a backward kernel to pay.
+_MIN_GRADIENT_KERNEL_QUBITS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,13 +89,12 @@ class Product(Encoding):
         real = op.working_dtype(x)
         if self.is_costly and real == np.float64 and op.qubits >= _MAP_FIRST_QUBITS:
             return Factors().pallas(target, Factors.rows(*self.factors(x, op.qubits, real), op), op)
-        tile = tiles.product_tile(op.qubits, op.dtype, self.is_costly, target)
         return product_states(
-            x, self._mapping(x, op.qubits, real), op.out(x), op.fill, tile, target
+            x, self._mapping(x, op.qubits, real), op.out(x), op.fill, self.is_costly, target
         )
 
     def backward_kernel(self, op: EncodeOp) -> Kernel | None:
-        pays = op.qubits >= tiles.MIN_PRODUCT_GRADIENT_QUBITS
+        pays = op.qubits >= _MIN_GRADIENT_KERNEL_QUBITS
         return functools.partial(self._gradient, op) if pays else None
 
     def _gradient(
@@ -108,8 +108,7 @@ class Product(Encoding):
             return jnp.stack([z.real, z.imag], -1) if checks.is_complex(z.dtype) else z[..., None]
 
         factors, pull_back = jax.vjp(parts, x)
-        tile = tiles.product_gradient_tile(is_real=factors.shape[-1] == 1)
-        return pull_back(product_gradient(factors, cotangent, tile, target))[0]
+        return pull_back(product_gradient(factors, cotangent, target))[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Float32 vectors as float16 halves, laid out so that one matrix product gives their overlaps."""
+"""Float32 vectors as high and low float16 parts, so that one matrix product gives overlaps."""
 
 from typing import Any
 
@@ -50,13 +50,13 @@ def split_chunks(
                 out_lines = (plane * count + chunk) * rows + lines
                 store(out_ref, out_lines, k * length + positions(length, 1), half, exists)
 
-    (halves,) = launch(
+    (split,) = launch(
         kernel,
         [vectors, scale, first.reshape(1, 1)],
         [jax.ShapeDtypeStruct((planes * count * rows, 3 * length), jnp.float16)],
-        name="halves",
+        name="float16_split",
         programs=pl.cdiv(rows, height) * count,
         warps=4,
         target=target,
     )
-    return halves.reshape(planes * count, rows, 3 * length)
+    return split.reshape(planes * count, rows, 3 * length)

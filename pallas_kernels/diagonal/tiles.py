@@ -1,0 +1,129 @@
+"""Tiles for diagonal circuits: pure functions of shape, type and device, measured on an H200."""
+
+import dataclasses
+
+import numpy as np
+
+from qdp_jax.pallas_kernels.backend.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class DiagonalTile:
+    """Which bits of the index one pass holds.
+
+    A program holds 2**`sheet_bits` sheets of `height` × 2**`column_bits` amplitudes. Columns are
+    the lowest bits of the index; `row_bits` start at bit `start`, and the sheets' bits follow them.
+    The pass transforms the row and sheet bits, and the columns if it `transforms_columns`. Where
+    there are no row bits, each line of a sheet may be another state.
+    """
+
+    height: int
+    column_bits: int
+    start: int
+    row_bits: int
+    sheet_bits: int
+    warps: int
+    transforms_columns: bool = False
+
+    @property
+    def bits(self) -> list[int]:
+        stop = self.start + self.row_bits + self.sheet_bits
+        return [*range(self.column_bits), *range(self.start, stop)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ButterflyTile:
+    """A pass that transforms `bits` bits from `start`, on lines of 2**`column_bits` amplitudes.
+
+    A thread reads `run` real values at a time.
+    """
+
+    start: int
+    bits: int
+    column_bits: int
+    warps: int
+    run: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SummedTile:
+    """A warp makes a square sheet for each setting of the `summed_bits` that follow the sheet's."""
+
+    side_bits: int
+    summed_bits: int
+
+    @property
+    def bits(self) -> int:
+        return 2 * self.side_bits + self.summed_bits
+
+
+def summed_tile(qubits: int, dtype: np.dtype) -> SummedTile | None:
+    """For the circuit of `iqp`. None where the ordinary first pass is as good."""
+    if dtype != np.complex64 or qubits <= 10:
+        return None
+    if qubits <= 12:
+        return SummedTile(4, qubits - 8)
+    # A fourth summed bit is slower, and pays only where it saves a pass.
+    return SummedTile(5, 4 if qubits in (14, 23, 24) else 3)
+
+
+def butterfly_tiles(done: int, qubits: int, dtype: np.dtype, target: Target) -> list[ButterflyTile]:
+    """The passes that transform the bits from `done` on."""
+    narrow = dtype == np.complex64
+    shapes = _BUTTERFLIES if narrow else _WIDE_BUTTERFLIES
+    # Ten bits take 128 KiB of shared memory.
+    most = max(shapes) - (narrow and not target.is_large)
+    tiles = []
+    while done < qubits:
+        passes = -(-(qubits - done) // most)
+        bits = -(-(qubits - done) // passes)
+        tiles.append(ButterflyTile(done, bits, *shapes[max(bits, min(shapes))]))
+        done += bits
+    return tiles
+
+
+# By the bits transformed: column bits, warps and run.
+_BUTTERFLIES = {
+    5: (8, 4, 4),
+    6: (7, 4, 2),
+    7: (6, 4, 1),
+    8: (5, 8, 4),
+    9: (4, 8, 2),
+    10: (4, 32, 1),
+}
+_WIDE_BUTTERFLIES = {4: (7, 4, 2), 5: (6, 4, 1), 6: (6, 4, 1), 7: (5, 8, 2), 8: (4, 8, 2)}
+
+
+def diagonal_tiles(
+    qubits: int, dtype: np.dtype, has_later_phases: bool, target: Target
+) -> list[DiagonalTile | ButterflyTile]:
+    """The passes that between them transform every bit once, lowest bits first.
+
+    If phases follow a Hadamard layer, the last pass must be able to apply them too.
+    """
+    narrow = dtype == np.complex64
+    first = _first_diagonal_tile(qubits, narrow, has_later_phases)
+    done, side = len(first.bits), 6 if narrow else 5
+    if not has_later_phases or done == qubits:
+        return [first, *butterfly_tiles(done, qubits, dtype, target)]
+    bits = (qubits - done) // -(-(qubits - done) // (9 if narrow else 7))
+    # Up to four bits need no dot: their sheets are single lines, added and subtracted.
+    rows = 0 if bits <= 4 else min(bits, side)
+    columns = min(2 * side - bits + (bits > side), 8)
+    last = DiagonalTile(1 << rows, columns, qubits - bits, rows, bits - rows, 4)
+    return [first, *butterfly_tiles(done, last.start, dtype, target), last]
+
+
+def _first_diagonal_tile(qubits: int, narrow: bool, has_later_phases: bool) -> DiagonalTile:
+    if qubits < 8:
+        columns = max(min(qubits, 4), qubits - 2)
+        height = 32 if qubits <= 4 else 16
+        warps = 2 if not narrow and qubits >= 6 else 1
+        return DiagonalTile(height, columns, columns, 0, qubits - columns, warps, True)
+    # Ten bits fit one warp, which is the cheapest start, unless a few more save a whole pass.
+    bits = min(qubits, 10)
+    if narrow and (qubits in (11, 12, 20, 21, 22) or (has_later_phases and qubits == 19)):
+        bits = min(qubits, 12 if qubits <= 20 else 13)
+    side = bits // 2 if narrow else 4
+    warps = 4 if side == 6 else 2 if not narrow and bits == 10 else 1
+    return DiagonalTile(1 << side, side, side, side, bits - 2 * side, warps, True)
