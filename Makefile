@@ -21,9 +21,7 @@ test: $(call STAMP,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
 
 lint: $(call STAMP,test)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	.ci/lint $(BIN)
 
 bench: $(call STAMP,test)
 	$(BIN)/python -m benchmarks $(SUITES)
