@@ -74,6 +74,44 @@ void Device::Send(PinnedPool::Buffer& buffer, std::byte* to, int64_t bytes, Stre
   stats.bytes += bytes;
 }
 
+Event Device::SpareEvent() {
+  std::lock_guard lock(spare_mutex_);
+  if (spare_events_.empty()) return NewEvent();
+  const Event event = spare_events_.back();
+  spare_events_.pop_back();
+  return event;
+}
+
+std::optional<Event> Device::SendPinned(const std::byte* from, std::byte* to, int64_t bytes) {
+  const ScopedContext current(driver_, context_);
+  void* unused = nullptr;
+  // The driver may refuse a copy whose ends are pinned, if they belong to two allocations.
+  if (driver_.locate_pinned(&unused, from, 0) != 0 ||
+      driver_.locate_pinned(&unused, from + bytes - 1, 0) != 0 ||
+      driver_.copy_to_device(to, from, bytes, side_stream(0)) != 0) {
+    driver_.forget_error();
+    return std::nullopt;
+  }
+  const Event copied = SpareEvent();
+  MarkCopy(copied, side_stream(0));
+  stats.bytes += bytes;
+  stats.unstaged_bytes += bytes;
+  return copied;
+}
+
+void Device::AwaitPinned(Event copied) {
+  const ScopedContext current(driver_, context_);
+  const int status = driver_.await_event(copied);
+  std::lock_guard lock(spare_mutex_);
+  spare_events_.push_back(copied);
+  driver_.Check(status, "finish a copy");
+}
+
+void Device::IgnoreOthersCaptures() const {
+  int mode = kThreadLocalCapture;
+  driver_.Check(driver_.exchange_capture_mode(&mode), "set the thread's capture mode");
+}
+
 void Device::ReadBack(void* to, const void* from, int64_t bytes, Stream stream) {
   const ScopedContext current(driver_, context_);
   const PinnedPool::Lease buffer = pool_.Acquire(std::atomic{false});

@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "driver.h"
 #include "pinned_pool.h"
@@ -38,6 +39,13 @@ class Device {
   // Queues the copy of a filled buffer.
   void Send(PinnedPool::Buffer& buffer, std::byte* to, int64_t bytes, Stream stream);
 
+  // Queues the copy of memory that is pinned already, if it is. Pass the event to `AwaitPinned`.
+  std::optional<Event> SendPinned(const std::byte* from, std::byte* to, int64_t bytes);
+  void AwaitPinned(Event copied);
+
+  // From now on, no call of this thread invalidates a graph that another thread is capturing.
+  void IgnoreOthersCaptures() const;
+
   // Copies to the host once `stream` has run, and waits for that.
   void ReadBack(void* to, const void* from, int64_t bytes, Stream stream);
 
@@ -66,6 +74,7 @@ class Device {
 
   Stream NewStream() const;
   Event NewEvent() const;
+  Event SpareEvent();
   void MarkCopy(Event event, Stream stream) const;
   void Order(Stream earlier, Stream later);
 
@@ -78,6 +87,9 @@ class Device {
 
   std::mutex order_mutex_;
   Event order_event_;
+
+  std::mutex spare_mutex_;
+  std::vector<Event> spare_events_;
 
   std::mutex landing_mutex_;
   std::deque<Landing> free_landings_;

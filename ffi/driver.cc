@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <initializer_list>
@@ -42,15 +43,19 @@ Driver ResolveTwins(const Library& library, Platform platform) {
   // CUDA's names without _v2 resolve too, but take 32-bit addresses.
   resolve(driver.allocate_pinned, "cuMemHostAlloc", "hipHostMalloc");
   resolve(driver.allocate_device, "cuMemAlloc_v2", "hipMalloc");
+  resolve(driver.locate_pinned, "cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer");
   resolve(driver.create_stream, "cuStreamCreate", "hipStreamCreateWithFlags");
   resolve(driver.create_event, "cuEventCreate", "hipEventCreateWithFlags");
   resolve(driver.record_event, "cuEventRecord", "hipEventRecord");
   resolve(driver.query_event, "cuEventQuery", "hipEventQuery");
+  resolve(driver.await_event, "cuEventSynchronize", "hipEventSynchronize");
   resolve(driver.wait_for_event, "cuStreamWaitEvent", "hipStreamWaitEvent");
   resolve(driver.synchronize, "cuStreamSynchronize", "hipStreamSynchronize");
   resolve(driver.copy_to_device, "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync");
   resolve(driver.copy_to_host, "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync");
   resolve(driver.copy_on_device, "cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync");
+  resolve(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode",
+          "hipThreadExchangeStreamCaptureMode");
   return driver;
 }
 
@@ -109,16 +114,19 @@ Driver MakeCpu() {
   Driver driver{};
   driver.allocate_pinned = allocate;
   driver.allocate_device = allocate;
+  driver.locate_pinned = [](auto...) { return EINVAL; };
   driver.create_stream = succeed;
   driver.create_event = succeed;
   driver.record_event = succeed;
   driver.query_event = succeed;
+  driver.await_event = succeed;
   driver.wait_for_event = succeed;
   driver.synchronize = succeed;
   driver.copy_to_device = [](void* to, const void* from, size_t bytes, Stream) {
     return std::memcpy(to, from, bytes), 0;
   };
   driver.copy_to_host = driver.copy_on_device = driver.copy_to_device;
+  driver.exchange_capture_mode = succeed;
   driver.context_of = succeed;
   driver.get_context = succeed;
   driver.set_context = succeed;
@@ -153,9 +161,11 @@ ScopedContext::ScopedContext(const Driver& driver, Context context)
     : driver_(driver), context_(context) {
   driver.Check(driver.get_context(&previous_), "find the current device");
   if (previous_ != context) driver.Check(driver.set_context(context), "select the device");
+  driver.exchange_capture_mode(&capture_mode_);
 }
 
 ScopedContext::~ScopedContext() {
+  driver_.exchange_capture_mode(&capture_mode_);
   if (previous_ != context_) driver_.set_context(previous_);
 }
 

@@ -18,6 +18,7 @@ using Context = std::intptr_t;  // A CUcontext, or a HIP device ordinal.
 inline constexpr unsigned kPortableMemory = 1;
 inline constexpr unsigned kNonBlockingStream = 1;
 inline constexpr unsigned kUntimedEvent = 2;
+inline constexpr int kThreadLocalCapture = 1;
 inline constexpr int kNotReady = 600;
 
 struct Driver {
@@ -29,15 +30,19 @@ struct Driver {
 
   int (*allocate_pinned)(void** memory, size_t bytes, unsigned flags);
   int (*allocate_device)(void** memory, size_t bytes);
+  int (*locate_pinned)(void** on_device, const void* memory,
+                       unsigned flags);  // Fails unless it is.
   int (*create_stream)(Stream* stream, unsigned flags);
   int (*create_event)(Event* event, unsigned flags);
   int (*record_event)(Event event, Stream stream);
   int (*query_event)(Event event);
+  int (*await_event)(Event event);
   int (*wait_for_event)(Stream stream, Event event, unsigned flags);
   int (*synchronize)(Stream stream);
   int (*copy_to_device)(void* to, const void* from, size_t bytes, Stream stream);
   int (*copy_to_host)(void* to, const void* from, size_t bytes, Stream stream);
   int (*copy_on_device)(void* to, const void* from, size_t bytes, Stream stream);
+  int (*exchange_capture_mode)(int* mode);
 
   // Here the vendors differ.
   std::function<int(Stream stream, int ordinal, Context* context)> context_of;
@@ -48,7 +53,8 @@ struct Driver {
   std::function<void()> forget_error = [] {};
 };
 
-// Makes a context current, and restores the last one: XLA and PyTorch rely on theirs.
+// Makes a context current, and restores the last one: XLA and PyTorch rely on theirs. Meanwhile
+// this thread's allocations and waits do not invalidate a graph that another thread is capturing.
 class ScopedContext {
  public:
   ScopedContext(const Driver& driver, Context context);
@@ -59,6 +65,7 @@ class ScopedContext {
   const Driver& driver_;
   const Context context_;
   Context previous_ = 0;
+  int capture_mode_ = kThreadLocalCapture;
 };
 
 }  // namespace qdp

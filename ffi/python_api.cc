@@ -10,6 +10,7 @@
 
 #include "exchange.h"
 #include "stats.h"
+#include "tuning.h"
 #include "waiting.h"
 
 #define QDP_EXPORT extern "C" [[gnu::visibility("default")]]
@@ -89,6 +90,11 @@ QDP_EXPORT int qdp_withdraw(SlotAddress address) {
   return Guarded([&] { Withdraw(address); });
 }
 
+// For the rest of the calling thread's life, so that it covers XLA's own calls too.
+QDP_EXPORT int qdp_ignore_captures(SlotAddress address) {
+  return Guarded([&] { DeviceOf(address).IgnoreOthersCaptures(); });
+}
+
 QDP_EXPORT int qdp_read_back(SlotAddress address, void* to, const void* from, int64_t bytes) {
   return Guarded([&] { DeviceOf(address).ReadBack(to, from, bytes); });
 }
@@ -107,5 +113,17 @@ QDP_EXPORT void qdp_stats(int64_t* out) {
   out[2] = stats.pool_waits;
   out[3] = stats.pinned_bytes;
 }
+
+// In the order of `Counters` in qdp_jax/_upload/diagnostics.py.
+QDP_EXPORT void qdp_counters(int64_t* out) {
+  out[0] = stats.unstaged_bytes;
+  out[1] = stats.transfers;
+  out[2] = stats.threads;
+  out[3] = stats.hold_ups;
+  out[4] = stats.slowest_slice_nanoseconds;
+  out[5] = stats.busy_nanoseconds;
+}
+
+QDP_EXPORT int64_t qdp_tune(int which, int64_t value) { return tuning[which].exchange(value); }
 
 }  // namespace qdp

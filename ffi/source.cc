@@ -62,6 +62,11 @@ bool BlockSource::IsColumnMajor() const {
   return std::any_of(blocks_.begin(), blocks_.end(), std::mem_fn(&View::IsColumnMajor));
 }
 
+const std::byte* BlockSource::Verbatim() const {
+  const bool is_one_cast = blocks_.size() == 1 && narrowing_ == Narrowing::kCast;
+  return is_one_cast ? blocks_[0].Verbatim(type) : nullptr;
+}
+
 void BlockSource::Read(int64_t first, int64_t count, Type to, std::byte* out) const {
   size_t block = std::upper_bound(ends_.begin(), ends_.end(), first) - ends_.begin();
   for (; count > 0; ++block) {

@@ -23,6 +23,9 @@ class Source {
 
   virtual bool IsColumnMajor() const { return false; }
 
+  // Memory that already holds exactly what the device gets, or null.
+  virtual const std::byte* Verbatim() const { return nullptr; }
+
   // Called once everything is staged. True means that everything must be staged once more.
   virtual bool Revise() { return false; }
 
@@ -31,7 +34,7 @@ class Source {
   const int64_t row_size;
 };
 
-// In the order of `_NARROWINGS` in qdp_jax/_upload/native.py; qdp_jax/_narrowing.py defines them.
+// In the order of `_NARROWINGS` in qdp_jax/_upload/native.py; _core/narrowing.py defines them.
 enum class Narrowing { kCast, kScaleRows, kReduceAngles, kCheckIndex };
 
 // Blocks of whole rows, one after another.
@@ -41,6 +44,7 @@ class BlockSource final : public Source {
 
   void Stage(int64_t first, int64_t count, std::byte* out) override;
   bool IsColumnMajor() const override;
+  const std::byte* Verbatim() const override;
   bool Revise() override;
 
  private:

@@ -13,6 +13,12 @@ struct Stats {
   std::atomic<int64_t> pool_waits{0};
   std::atomic<int64_t> pinned_bytes{0};
   std::atomic<int64_t> busy_nanoseconds{0};
+  std::atomic<int64_t> unstaged_bytes{0};  // Of `bytes`, those that were pinned already.
+  // Sums over the transfers that were staged.
+  std::atomic<int64_t> transfers{0};
+  std::atomic<int64_t> threads{0};
+  std::atomic<int64_t> hold_ups{0};
+  std::atomic<int64_t> slowest_slice_nanoseconds{0};
 };
 
 inline Stats stats;

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "tuning.h"
 #include "waiting.h"
 #include "workers.h"
 
@@ -16,6 +17,9 @@ constexpr int64_t kSliceBytes = 256 << 10;
 // A smaller transfer gets smaller chunks, so that the bus starts well before staging ends.
 constexpr int64_t kLeastChunks = 8;
 constexpr int64_t kMinChunkBytes = 1 << 20;
+
+// Well under the time for which a scheduler gives a core to another thread.
+constexpr int64_t kHoldUpNanoseconds = 500'000;
 
 // XLA's threads, and any that they start, treat subnormal numbers as zero.
 class ScopedExactFloats {
@@ -32,7 +36,8 @@ class ScopedExactFloats {
 };
 
 int64_t SlicesPerChunk(int64_t total_bytes, int64_t slice_bytes) {
-  const int64_t bytes = std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, kMaxChunkBytes);
+  const int64_t bytes =
+      std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, tuning[kChunkMebibytes] << 20);
   return std::max<int64_t>(1, bytes / slice_bytes);
 }
 
@@ -61,13 +66,32 @@ void Transfer::Start(std::byte* to) {
     std::lock_guard lock(mutex_);
     busy_.emplace();
   }
+  if (SendPinned()) return;
+  // In a long transfer the other threads go on with other chunks while one is held up.
+  const bool is_long = source_->bytes() > kLandingBytes && !tuning[kThreads];
+  threads_ =
+      static_cast<int>(std::min<int64_t>(slices_, is_long ? MaxThreads() : ThreadsToSpare()));
   next_slice_ = 0;
   // The thread that delivers takes slices too.
-  ShareWork([self = shared_from_this()] { self->SendSlices(); },
-            static_cast<int>(std::min<int64_t>(slices_ - 1, StagingThreads())));
+  ShareWork([self = shared_from_this()] { self->SendSlices(); }, threads_ - 1);
+}
+
+// Whether that is all there is to send.
+bool Transfer::SendPinned() {
+  // One chunk is staged sooner than its copy could be waited for.
+  const std::byte* from = chunks_.size() > 1 ? source_->Verbatim() : nullptr;
+  try {
+    if (from) pinned_copy_ = device_.SendPinned(from, to_, source_->bytes());
+  } catch (const std::exception& error) {
+    Fail(error);
+  }
+  if (!pinned_copy_ && !failed_) return false;
+  next_slice_ = slices_;
+  return true;
 }
 
 void Transfer::SendSlices() {
+  if (next_slice_ >= slices_) return;
   const ScopedExactFloats exact;
   ++senders_;
   try {
@@ -99,7 +123,13 @@ void Transfer::SendSlice(int64_t slice) {
   }
   WaitUntil([&] { return chunk.leased || failed_; });
   if (failed_) return;
+  const auto started = Clock::now();
   tiling_.Stage(begin, end, chunk.buffer->data + (tiling_.Offset(begin) - offset));
+  const int64_t took = std::chrono::nanoseconds(Clock::now() - started).count();
+  staging_nanoseconds_ += took;
+  for (int64_t slowest = slowest_nanoseconds_; slowest < took;) {
+    slowest_nanoseconds_.compare_exchange_weak(slowest, took);
+  }
   if ((chunk.staged_tiles += end - begin) < chunk_end - chunk_begin) return;
   // A chunk keeps to one stream, so a second copy of it cannot overtake the first.
   device_.Send(*chunk.buffer, to_ + offset, tiling_.Offset(chunk_end) - offset,
@@ -114,6 +144,18 @@ void Transfer::FinishSlices() {
   ThrowIfFailed();
 }
 
+// A slice held the transfer up if it took longer than a thread's whole share of the others.
+void Transfer::JudgeThreads() const {
+  const int64_t slowest = slowest_nanoseconds_;
+  const int64_t share = (staging_nanoseconds_ - slowest) / threads_;
+  ++stats.transfers;
+  stats.threads += threads_;
+  stats.slowest_slice_nanoseconds += slowest;
+  if (slices_ < 2 * threads_ || slowest < share + kHoldUpNanoseconds) return;
+  ++stats.hold_ups;
+  ReportHoldUp(threads_);
+}
+
 void Transfer::Route(std::byte* out, Stream stream) {
   if (!landing_) {
     if (chunks_.size() == 1) {
@@ -124,12 +166,14 @@ void Transfer::Route(std::byte* out, Stream stream) {
     Start(out);
   }
   FinishSlices();
+  if (threads_ > 0) JudgeThreads();
   if (const ScopedExactFloats exact; source_->Revise()) {
     Start(to_);
     FinishSlices();
   }
   if (!only_stream_) device_.Join(stream);
   if (landing_) device_.EmptyLanding(*landing_, out, source_->bytes(), stream);
+  if (pinned_copy_) device_.AwaitPinned(*std::exchange(pinned_copy_, std::nullopt));
 }
 
 void Transfer::Deliver(void* out, int64_t bytes, Stream stream) {
@@ -172,6 +216,7 @@ void Transfer::End() {
   }
   if (landing_) device_.ReleaseLanding(*landing_);
   std::lock_guard lock(mutex_);
+  busy_.reset();
   state_ = State::kOver;
   over_.notify_all();
 }

@@ -22,6 +22,7 @@ namespace qdp {
 
 // Each copy costs the bus some microseconds, so a chunk, which is one pinned buffer and one copy,
 // is large. Threads fill it together, a slice each, so that the bus does not wait for the first.
+// A source that is pinned and needs no conversion is one copy, from where it is.
 class Transfer : public std::enable_shared_from_this<Transfer> {
  public:
   Transfer(Device& device, std::unique_ptr<Source> source);
@@ -50,10 +51,12 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   };
 
   void Start(std::byte* to);
+  bool SendPinned();
   void SendSlices();
   void SendSlice(int64_t slice);
   void DropBuffers();
   void FinishSlices();
+  void JudgeThreads() const;
   void Route(std::byte* out, Stream stream);
   void Fail(const std::exception& error);
   void ThrowIfFailed() const;
@@ -69,13 +72,16 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   std::optional<Landing> landing_;
   std::optional<Stream> only_stream_;
   std::optional<Busy> busy_;
+  std::optional<Event> pinned_copy_;
   std::byte* to_ = nullptr;
+  int threads_ = 0;
 
   // Slices are claimed without a lock, on which threads would fall asleep.
   std::atomic<int64_t> next_slice_{0};
   std::atomic<size_t> sent_chunks_{0};
   std::atomic<int> senders_{0};
   std::atomic<bool> failed_{false};
+  std::atomic<int64_t> staging_nanoseconds_{0}, slowest_nanoseconds_{0};  // Of the slices.
 
   std::mutex mutex_;
   std::condition_variable over_;

@@ -51,6 +51,11 @@ bool View::IsColumnMajor() const {
          std::abs(axes_[1].stride) > std::max(element_size_, std::abs(axes_[0].stride));
 }
 
+const std::byte* View::Verbatim(Type as) const {
+  const bool is_dense = axes_.size() == 1 && axes_[0].stride == element_size_;
+  return is_dense && type_ == as && !swapped_ ? data_ : nullptr;
+}
+
 void View::Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t shift) const {
   const Cast cast = FindCast(type_, to);
   const int64_t out_size = SizeOf(to);

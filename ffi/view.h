@@ -24,6 +24,9 @@ class View {
 
   bool IsColumnMajor() const;
 
+  // Its memory, if that is an array of type `as` in row-major order. Otherwise null.
+  const std::byte* Verbatim(Type as) const;
+
   // Writes elements [first, first + count), in row-major order, to `out` as type `to`.
   // `shift` moves the whole view by that many bytes.
   void Read(int64_t first, int64_t count, Type to, std::byte* out, int64_t shift = 0) const;

@@ -4,15 +4,29 @@
 #include <chrono>
 #include <thread>
 
+#include "tuning.h"
+
 namespace qdp {
+
+using Clock = std::chrono::steady_clock;
+
+// Not a yield, which on a busy host gives the core away for milliseconds.
+inline void Pause() {
+  if (tuning[kYields]) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 // Polls until `done()` or for `limit`. Waking a core that sleeps takes longer than most waits here.
 template <typename Predicate>
 bool StayAwake(std::chrono::microseconds limit, Predicate done) {
-  const auto end = std::chrono::steady_clock::now() + limit;
+  const auto end = Clock::now() + limit;
   while (!done()) {
-    if (std::chrono::steady_clock::now() > end) return false;
-    std::this_thread::yield();
+    if (Clock::now() > end) return false;
+    for (int i = 0; i < 16 && !(i && tuning[kYields]); ++i) Pause();
   }
   return true;
 }

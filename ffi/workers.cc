@@ -8,12 +8,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
-#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "tuning.h"
 #include "waiting.h"
 
 namespace qdp {
@@ -22,8 +23,11 @@ namespace {
 // One thread reads about 8 GB/s, and float64 needs twice the rate of the bus.
 constexpr int kMaxThreads = 16;
 
-// About the time that Python takes to come back with the next part or batch.
-constexpr std::chrono::microseconds kLinger{500};
+// After a hold-up, one more thread is tried this often.
+constexpr Clock::duration kRecovery = std::chrono::milliseconds(50);
+
+// When `ThreadsToSpare` will be back at its most.
+std::atomic<Clock::time_point> recovered{};
 
 int UsableCores() {
 #ifdef __linux__
@@ -33,24 +37,20 @@ int UsableCores() {
   return std::thread::hardware_concurrency();
 }
 
-class Workers {
+// Each has its own queue and lock, so that none waits for another that has lost its core.
+class Worker {
  public:
-  Workers() {
-    try {
-      for (int i = 1; i < StagingThreads(); ++i) std::thread([this] { Serve(); }).detach();
-    } catch (const std::system_error&) {
-      // The thread that waits for a transfer stages it too, so any number of workers will do.
-    }
+  Worker() {
+    std::thread([this] { Serve(); }).detach();
   }
 
-  void Share(std::function<void()> work, int threads) {
+  void Give(const std::function<void()>& work) {
     {
       std::lock_guard lock(mutex_);
-      queue_.push_back(std::make_shared<std::function<void()>>(std::move(work)));
+      queue_.push_back(work);
     }
-    ++shares_;
-    if (threads >= StagingThreads() - 1) return shared_.notify_all();
-    for (int i = 0; i < threads; ++i) shared_.notify_one();
+    ++waiting_;
+    given_.notify_one();
   }
 
  private:
@@ -58,39 +58,59 @@ class Workers {
 #ifdef __linux__
     pthread_setname_np(pthread_self(), "qdp_jax.stage");
 #endif
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      if (queue_.empty()) {
-        const unsigned seen = shares_;
-        lock.unlock();
-        StayAwake(kLinger, [&] { return shares_ != seen; });
-        lock.lock();
-      }
-      shared_.wait(lock, [this] { return !queue_.empty(); });
-      const auto work = queue_.front();
-      lock.unlock();
-      (*work)();
-      lock.lock();
-      if (!queue_.empty() && queue_.front() == work) queue_.pop_front();
-    }
+    for (;;) Next()();
   }
 
-  std::atomic<unsigned> shares_{0};
+  std::function<void()> Next() {
+    // About the time that Python takes to come back with the next part or batch.
+    const auto end = Clock::now() + std::chrono::microseconds(tuning[kLingerMicroseconds]);
+    while (waiting_ <= 0 && Clock::now() < end) std::this_thread::yield();
+    std::unique_lock lock(mutex_);
+    given_.wait(lock, [this] { return !queue_.empty(); });
+    auto work = std::move(queue_.front());
+    queue_.pop_front();
+    --waiting_;
+    return work;
+  }
+
+  std::atomic<int> waiting_{0};
   std::mutex mutex_;
-  std::condition_variable shared_;
-  std::deque<std::shared_ptr<std::function<void()>>> queue_;
+  std::condition_variable given_;
+  std::deque<std::function<void()>> queue_;
 };
+
+std::vector<Worker*>* StartWorkers() {
+  auto* workers = new std::vector<Worker*>;
+  try {
+    for (int i = 1; i < MaxThreads(); ++i) workers->push_back(new Worker);
+  } catch (const std::system_error&) {
+    // The thread that waits for a transfer stages it too, so any number of workers will do.
+  }
+  return workers;
+}
 
 }  // namespace
 
-int StagingThreads() {
+int MaxThreads() {
   static const int threads = std::clamp(UsableCores(), 3, kMaxThreads);
   return threads;
 }
 
-void ShareWork(std::function<void()> work, int threads) {
-  static Workers* workers = new Workers;
-  if (threads > 0) workers->Share(std::move(work), threads);
+int ThreadsToSpare() {
+  if (const int64_t fixed = tuning[kThreads]) return std::min<int64_t>(fixed, MaxThreads());
+  const auto left = std::max(recovered.load() - Clock::now(), Clock::duration::zero());
+  return MaxThreads() - static_cast<int>((left + kRecovery - Clock::duration(1)) / kRecovery);
+}
+
+void ReportHoldUp(int threads) {
+  const int fewer = std::max({2, MaxThreads() / 4, std::min(ThreadsToSpare(), threads * 3 / 4)});
+  recovered = Clock::now() + (MaxThreads() - fewer) * kRecovery;
+}
+
+void ShareWork(const std::function<void()>& work, int count) {
+  static const std::vector<Worker*>* workers = StartWorkers();
+  count = std::min<int>(count, workers->size());
+  for (int i = 0; i < count; ++i) (*workers)[i]->Give(work);
 }
 
 }  // namespace qdp

@@ -5,11 +5,19 @@
 
 namespace qdp {
 
-// How many threads stage at once, counting the one that waits for the transfer.
-int StagingThreads();
+// The most threads that stage at once, counting the one that waits for the transfer.
+int MaxThreads();
 
-// Has up to `threads` workers call `work`, after what was shared before. When one call returns,
-// there must be nothing left for further threads to start on.
-void ShareWork(std::function<void()> work, int threads);
+// How many of them a short transfer should use. A thread that loses its core in mid-slice holds
+// the transfer up for milliseconds, so a busy host is faster with no more threads than idle cores.
+int ThreadsToSpare();
+
+// Says that a transfer on this many threads was held up by one. `ThreadsToSpare` falls, and then
+// climbs back with time.
+void ReportHoldUp(int threads);
+
+// Has `workers` threads call `work`, each after what it was given before. Some may come too late
+// to find anything left to do.
+void ShareWork(const std::function<void()>& work, int workers);
 
 }  // namespace qdp

@@ -43,7 +43,7 @@ def _on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _torch() -> Any:
+def torch_on_gpu() -> Any:
     """PyTorch, if it is installed and sees the GPU."""
     torch = _on_gpu() and importlib.util.find_spec("torch") and importlib.import_module("torch")
     return torch if torch and torch.cuda.is_available() else None
@@ -66,14 +66,14 @@ def _peak(rows: np.ndarray) -> Row:
     return {"job": f"encode, {rows.nbytes >> 20} MiB of float64", "MiB beside the states": extra}
 
 
-def _bus_ms(x: np.ndarray) -> float | None:
+def bus_ms(x: np.ndarray) -> float | None:
     """One copy from pinned memory, by the faster of JAX and PyTorch."""
     if not _on_gpu():
         return None
     on_device = jax.device_put(0, jax.devices()[0]).sharding
     pinned = jax.device_put(x, on_device.with_memory_kind("pinned_host"))
     times = [wall_ms(lambda: jax.device_put(pinned, on_device))]
-    if torch := _torch():
+    if torch := torch_on_gpu():
         source = torch.from_numpy(x).pin_memory()
         target = torch.empty_like(source, device="cuda")
         times.append(wall_ms(lambda: target.copy_(source, non_blocking=False)))
@@ -85,7 +85,7 @@ def _upload(x: np.ndarray) -> Row:
         raise AssertionError("The upload changed the array.")
     ms = wall_ms(lambda: qdp_jax.upload(x), 15)
     more = {"plain JAX ms": wall_ms(lambda: jax.device_put(x), 3), "GB/s": x.nbytes / ms / 1e6}
-    return _row(f"upload, {x.nbytes >> 20} MiB of float32", ms, "pinned bus", _bus_ms(x), **more)
+    return _row(f"upload, {x.nbytes >> 20} MiB of float32", ms, "pinned bus", bus_ms(x), **more)
 
 
 @jax.jit
@@ -100,7 +100,7 @@ def _encode(batches: list[np.ndarray], qubits: int, rounds: int) -> Row:
         return wall_ms(lambda: encode(next(turns)), rounds)
 
     ms, mahout_ms = timed(qdp_jax.encode, rounds), None
-    if (torch := _torch()) and importlib.util.find_spec("qumat_qdp"):
+    if (torch := torch_on_gpu()) and importlib.util.find_spec("qumat_qdp"):
         from qumat_qdp import QdpEngine
 
         engine = QdpEngine(0, precision="float32")
@@ -179,5 +179,5 @@ def _memory(calls: int) -> Row:
 
 def _driver_bytes() -> int:
     """All that is in use on the GPU, also outside JAX's pool. Zero if PyTorch cannot tell."""
-    free, total = torch.cuda.mem_get_info() if (torch := _torch()) else (0, 0)
+    free, total = torch.cuda.mem_get_info() if (torch := torch_on_gpu()) else (0, 0)
     return total - free

@@ -6,6 +6,7 @@ the handlers run there.
 
 import collections
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import warnings
@@ -84,6 +85,14 @@ def read_scalar(scalar: jax.Array) -> int:
     read = native.library().qdp_read_back
     native.check(read(known[0].address, value.ctypes.data, address, value.nbytes))
     return int(value)
+
+
+def ignore_others_captures(device: jax.Device) -> None:
+    """Keeps all later calls of this thread from invalidating another thread's CUDA graph."""
+    if device.platform == "gpu" and handler_problem(device) is None:
+        slot = acquire(device)
+        native.check(native.library().qdp_ignore_captures(ctypes.c_void_p(slot.address)))
+        release(slot, device)
 
 
 def handler_problem(device: jax.Device) -> str | None:

@@ -20,6 +20,12 @@ namespace {
 constexpr int kInvalidValue = 1, kWrongContext = 201, kNotReady = 600, kInjected = 999;
 
 thread_local int current_device = -1;
+thread_local int capture_mode = 0;  // Global: others' captures forbid some of this thread's calls.
+std::atomic<bool> any_pinned{false}, capturing{false}, capture_is_valid{false};
+
+void ForbiddenInCapture() {
+  if (capture_mode == 0 && capturing.load(std::memory_order_relaxed)) capture_is_valid = false;
+}
 
 struct Stream {
   explicit Stream(int device) : device(device) {
@@ -70,6 +76,8 @@ struct State {
   std::mutex mutex;
   std::map<std::string, int> failures;
   std::atomic<bool> any_failure{false};
+  std::mutex pinned_mutex;
+  std::map<const char*, size_t> pinned;
   std::vector<void*> owned;  // A driver frees these with the process.
 };
 
@@ -97,6 +105,17 @@ int Fault(const char* name, int device = current_device) {
   return kInjected;
 }
 
+// The start of the range that `fake::Pin` was given, or null.
+const char* PinnedRange(const void* memory) {
+  if (!any_pinned.load(std::memory_order_relaxed)) return nullptr;
+  const char* address = static_cast<const char*>(memory);
+  std::lock_guard lock(state().pinned_mutex);
+  for (const auto& [start, bytes] : state().pinned) {
+    if (address >= start && address < start + bytes) return start;
+  }
+  return nullptr;
+}
+
 int Copy(const char* name, void* to, const void* from, size_t bytes, Stream* stream) {
   if (int fault = Fault(name, stream->device)) return fault;
   stream->Push([=] {
@@ -122,6 +141,22 @@ void fake::FailOnce(const std::string& name, int successes) {
   state().any_failure = true;
 }
 
+void fake::Pin(const void* memory, size_t bytes) {
+  std::lock_guard lock(state().pinned_mutex);
+  state().pinned[static_cast<const char*>(memory)] = bytes;
+  any_pinned = true;
+}
+
+void fake::Unpin(const void* memory) {
+  std::lock_guard lock(state().pinned_mutex);
+  state().pinned.erase(static_cast<const char*>(memory));
+  any_pinned = !state().pinned.empty();
+}
+
+void fake::BeginCapture() { capturing = capture_is_valid = true; }
+
+bool fake::EndCapture() { return capturing = false, capture_is_valid; }
+
 int fake::CurrentDevice() { return current_device; }
 
 #define TWINS(cuda, hip, ...)                            \
@@ -130,11 +165,13 @@ int fake::CurrentDevice() { return current_device; }
   extern "C" int cuda(__VA_ARGS__)
 
 TWINS(cuMemHostAlloc, hipHostMalloc, void** memory, size_t bytes, unsigned flags) {
+  ForbiddenInCapture();
   if (int fault = Fault(__func__)) return fault;
   return flags == 1 ? Keep(memory, std::malloc(bytes)) : kInvalidValue;
 }
 
 TWINS(cuMemAlloc_v2, hipMalloc, void** memory, size_t bytes) {
+  ForbiddenInCapture();
   if (int fault = Fault(__func__)) return fault;
   return Keep(memory, std::malloc(bytes));
 }
@@ -158,11 +195,28 @@ TWINS(cuEventRecord, hipEventRecord, Event* event, Stream* stream) {
 }
 
 TWINS(cuEventQuery, hipEventQuery, Event* event) {
+  ForbiddenInCapture();
   if (int fault = Fault(__func__)) return fault;
   const auto mark = event->Latest();
   const bool ready =
       !mark.valid() || mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   return ready ? 0 : kNotReady;
+}
+
+TWINS(cuEventSynchronize, hipEventSynchronize, Event* event) {
+  ForbiddenInCapture();
+  if (int fault = Fault(__func__)) return fault;
+  if (const auto mark = event->Latest(); mark.valid()) mark.wait();
+  return 0;
+}
+
+TWINS(cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer, void** found, void* memory, unsigned) {
+  if (int fault = Fault(__func__)) return fault;
+  return PinnedRange(memory) ? (*found = memory, 0) : kInvalidValue;
+}
+
+TWINS(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, int* mode) {
+  return std::swap(*mode, capture_mode), 0;
 }
 
 TWINS(cuStreamWaitEvent, hipStreamWaitEvent, Stream* stream, Event* event, unsigned) {
@@ -172,11 +226,13 @@ TWINS(cuStreamWaitEvent, hipStreamWaitEvent, Stream* stream, Event* event, unsig
 }
 
 TWINS(cuStreamSynchronize, hipStreamSynchronize, Stream* stream) {
+  ForbiddenInCapture();
   stream->Mark().wait();
   return Fault(__func__, stream->device);
 }
 
-TWINS(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, void* to, void* from, size_t size, Stream* stream) {
+TWINS(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, void* to, char* from, size_t size, Stream* stream) {
+  if (PinnedRange(from) != PinnedRange(from + size - 1)) return kInvalidValue;
   return Copy(__func__, to, from, size, stream);
 }
 

@@ -2,6 +2,7 @@
 // a wrong value, or a race that ThreadSanitizer sees.
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <string>
 
@@ -15,6 +16,14 @@ void Synchronize(void* stream);
 
 // Makes a call fail once, after `successes` more of it. Names are CUDA's, for both vendors.
 void FailOnce(const std::string& name, int successes);
+
+// Makes memory count as pinned, or no longer.
+void Pin(const void* memory, size_t bytes);
+void Unpin(const void* memory);
+
+// Plays another thread's capture of a graph. `EndCapture` says whether it is still valid.
+void BeginCapture();
+bool EndCapture();
 
 // The ordinal of the calling thread's device.
 int CurrentDevice();

@@ -1,4 +1,5 @@
 // Drives the pipeline as the handlers do, against fake_driver.cc: stress cuda|hip
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -6,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <future>
+#include <numeric>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -15,6 +17,7 @@
 #include "exchange.h"
 #include "fake_driver.h"
 #include "stats.h"
+#include "workers.h"
 
 #define REQUIRE(condition)                                       \
   if (!(condition)) {                                            \
@@ -77,9 +80,12 @@ struct Rows {
 
 // One upload, between a kernel that still uses its result's memory and one that reads the result.
 struct Upload {
-  Upload(Gpu& gpu, const Rows& rows, bool early) : gpu(gpu), out(rows.values.size()) {
+  Upload(Gpu& gpu, const Rows& rows, bool early) : Upload(gpu, rows.source(), early) {}
+
+  Upload(Gpu& gpu, std::unique_ptr<Source> source, bool early)
+      : gpu(gpu), out(source->bytes() / sizeof(float)) {
     OpenSlot(this, gpu.device);
-    Post(this, rows.source(), early);
+    Post(this, std::move(source), early);
   }
 
   ~Upload() {
@@ -200,6 +206,100 @@ void FailuresLeaveThePipelineWorking(Gpu& gpu) {
   REQUIRE(Throws("injected", [&] { RoundTrip(gpu, {5, 65536}, true); }));
 }
 
+// Float32 rows, pinned whole or in two halves, and freed as soon as the caller may.
+struct PinnedRows {
+  static constexpr int64_t kSize = 1 << 19;
+
+  explicit PinnedRows(int halves = 1) : values(kSize) {
+    std::iota(values.begin(), values.end(), 0.0f);
+    for (int i = 0; i < halves; ++i) fake::Pin(&values[i * kSize / 2], 4 * kSize / halves);
+  }
+
+  ~PinnedRows() {
+    for (int i = 0; i < 2; ++i) fake::Unpin(&values[i * kSize / 2]);
+  }
+
+  std::unique_ptr<Source> source(int64_t step = 1) const {
+    const View view(reinterpret_cast<const std::byte*>(values.data()), Type::kFloat32, false,
+                    {{kSize, 4 * step}});
+    return std::make_unique<BlockSource>(std::vector{view}, 64, Type::kFloat32,
+                                         Narrowing::kScaleRows);
+  }
+
+  std::vector<float> values;
+};
+
+// The bytes that went without staging.
+int64_t PinnedRoundTrip(Gpu& gpu, bool early, int halves = 1, int64_t step = 1) {
+  const int64_t before = stats.unstaged_bytes;
+  auto rows = std::make_unique<PinnedRows>(halves);
+  Upload upload(gpu, rows->source(step), early);
+  upload.Deliver();
+  rows.reset();
+  fake::Synchronize(gpu.stream);
+  for (int64_t i = 0; i < PinnedRows::kSize; ++i) REQUIRE(upload.seen[i] == i * step);
+  return stats.unstaged_bytes - before;
+}
+
+void PinnedInputIsNotStaged(Gpu& gpu) {
+  for (bool early : {false, true}) {
+    REQUIRE(PinnedRoundTrip(gpu, early) == 4 * PinnedRows::kSize);
+    REQUIRE(PinnedRoundTrip(gpu, early, 2) == 0);
+    REQUIRE(PinnedRoundTrip(gpu, early, 1, 0) == 0);
+    for (const char* call : {"cuEventRecord", "cuEventSynchronize"}) {
+      fake::FailOnce(call, 0);
+      REQUIRE(Throws("injected", [&] { PinnedRoundTrip(gpu, early); }));
+    }
+  }
+  auto rows = std::make_unique<PinnedRows>();
+  Upload never_delivered(gpu, rows->source(), true);
+  Withdraw(&never_delivered);
+  rows.reset();
+}
+
+void AnotherThreadsCaptureStaysValid() {
+  fake::BeginCapture();
+  Gpu gpu(2);
+  RoundTrip(gpu, {8, 65536}, true);
+  PinnedRoundTrip(gpu, true);
+  REQUIRE(fake::EndCapture());
+
+  // As XLA calls the driver: on a loader's thread, and then on one that the pipeline has only used.
+  const auto survives_allocation = [] {
+    fake::BeginCapture();
+    void* memory = nullptr;
+    Driver::Get(platform).allocate_device(&memory, 1);
+    return fake::EndCapture();
+  };
+  std::thread([&] {
+    gpu.device.IgnoreOthersCaptures();
+    RoundTrip(gpu, {9, 9}, true);
+    REQUIRE(survives_allocation());
+  }).join();
+  REQUIRE(!survives_allocation());
+}
+
+// Its first tile is as slow as that of a thread that has lost its core.
+class HeldUpSource final : public Source {
+ public:
+  HeldUpSource() : Source(Type::kFloat32, 32, 65536) {}
+
+  void Stage(int64_t first, int64_t count, std::byte* out) override {
+    if (first == 0) std::this_thread::sleep_for(milliseconds(300));
+    std::memset(out, 0, 4 * count);
+  }
+};
+
+void HoldUpsLeaveThreadsOutForAWhile(Gpu& gpu) {
+  const int64_t before = stats.hold_ups;
+  Upload upload(gpu, std::make_unique<HeldUpSource>(), false);
+  upload.Deliver();
+  REQUIRE(stats.hold_ups == before + 1);
+  for (int i = 0; i < 20; ++i) ReportHoldUp(ThreadsToSpare());
+  REQUIRE(ThreadsToSpare() >= 2 && ThreadsToSpare() < MaxThreads());
+  while (ThreadsToSpare() < MaxThreads()) std::this_thread::sleep_for(milliseconds(10));
+}
+
 void Withdrawn(Gpu& gpu, bool early, bool while_delivering) {
   Rows rows(8, 65536);
   Upload upload(gpu, rows, early);
@@ -266,6 +366,9 @@ int main(int count, char** arguments) {
   EarlyCopiesDoNotWaitForKernels(first);
   PinnedBuffersWaitForTheirCopies(first);
   FailuresLeaveThePipelineWorking(first);
+  PinnedInputIsNotStaged(first);
+  AnotherThreadsCaptureStaysValid();
+  HoldUpsLeaveThreadsOutForAWhile(first);
   EightThreadsOnTwoDevices(first, second);
   REQUIRE(stats.pinned_bytes < 256 << 20);
   std::printf("%s: %lld bytes staged\n", arguments[1], static_cast<long long>(stats.bytes));

@@ -1,0 +1,175 @@
+"""The host's share: small batches, pinned and pageable uploads, and a host with other work to do.
+
+Each row's "peer / ours" is the peer's time over ours, so more is better.
+"""
+
+import concurrent.futures
+import contextlib
+import importlib.util
+import itertools
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import qdp_jax
+from benchmarks.suites.files import check
+from benchmarks.suites.upload import bus_ms, torch_on_gpu
+from benchmarks.timing import back_to_back_ms, wall_ms
+from qdp_jax._upload import diagnostics
+
+Row = dict[str, Any]
+BATCH_SIZE = 64
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run(quick: bool) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    yield from _uploads(rng.random(2**20 if quick else 2**27, np.float32))
+    # Each call gets other rows, so that none finds them in the processor's cache.
+    batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (32, BATCH_SIZE, 2**16)))
+    for busy_cores in (0, _CORES // 2):
+        with busy(busy_cores):
+            yield from _small_encodes(batches, busy_cores, calls=4 if quick else 192)
+    images = rng.integers(1, 256, (640 if quick else 60_032, 784), np.uint8)
+    for device in dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]):
+        with jax.default_device(device):
+            yield from _loaders(images, device.platform, rounds=1 if quick else 5)
+
+
+def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> Row:
+    lead = None if peer_ms is None else peer_ms / ms
+    return {"job": job, "ms": ms, "peer": peer, "peer ms": peer_ms, "peer / ours": lead, **more}
+
+
+def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
+    numbers = np.arange(len(images))
+    encode, rng = jax.jit(qdp_jax.amplitude), np.random.default_rng(0)
+
+    def loop(rows: np.ndarray) -> Iterator[tuple[jax.Array, np.ndarray]]:
+        for index in rng.permutation(len(rows)).reshape(-1, BATCH_SIZE):
+            yield encode(rows[index]), numbers[index]
+
+    def epoch(batches: Any) -> jax.Array:
+        for batch in batches:
+            states, _ = batch
+        return states
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := pathlib.Path(folder, "images.npy"), images)
+        mapped = np.asarray(np.load(path, mmap_mode="r"))
+        for name, source, rows in [("memory", images, images), (".npy", path, mapped)]:
+            loader = qdp_jax.Loader(source, batch_size=BATCH_SIZE, labels=numbers, shuffle=True)
+            for batches in (loader, loop(rows)):
+                for states, labels in itertools.islice(batches, 0, None, 37):
+                    check(np.asarray(states), np.pad(images[labels], [(0, 0), (0, 240)]))
+            calls = {"ours": lambda s=loader: epoch(s), "loop": lambda r=rows: epoch(loop(r))}
+            times = back_to_back_ms(calls, 1, rounds, jax.block_until_ready)
+            ours, peer = (ms / len(loader) for ms in times.values())
+            job = f"Loader on a {platform.upper()}, a batch of 64 × 784 uint8 from {name}"
+            yield _row(job, ours, "jit in a loop", peer)
+
+
+def _uploads(x: np.ndarray) -> Iterator[Row]:
+    job, bus, torch = f"upload, {x.nbytes >> 20} MiB", bus_ms(x), torch_on_gpu()
+    target = torch.from_numpy(x).pin_memory().numpy() if torch else x.copy()
+    if torch:
+        before = diagnostics.counters()
+        ms = _upload_ms(target)
+        if not diagnostics.counters().since(before).unstaged_bytes:
+            job += ", WRONGLY STAGED"
+        yield _row(f"{job}, pinned", ms, "the bus", bus)
+    ms, copy = _upload_ms(x), threaded_copy_ms(x, target)
+    yield _row(f"{job}, pageable", ms, "the bus", bus)
+    yield _row(f"{job}, pageable", ms, "the host's threaded copy", copy)
+
+
+def _upload_ms(x: np.ndarray) -> float:
+    if not np.array_equal(qdp_jax.upload(x), x):
+        raise AssertionError("The upload changed the array.")
+    return wall_ms(lambda: qdp_jax.upload(x), 15)
+
+
+def threaded_copy_ms(x: np.ndarray, target: np.ndarray) -> float:
+    """`memcpy` from host to host, on all cores or on half, whichever is faster."""
+
+    def on(threads: int) -> float:
+        pieces = np.array_split(target, threads), np.array_split(x, threads)
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            return wall_ms(lambda: list(pool.map(np.copyto, *pieces)))
+
+    return min(on(_CORES), on(max(1, _CORES // 2)))
+
+
+@contextlib.contextmanager
+def busy(cores: int) -> Iterator[None]:
+    """Keeps so many cores busy, by processes that also end if this one does."""
+    script = f"import os\nprint(flush=True)\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(cores):
+            process = subprocess.Popen([sys.executable, "-Sc", script], stdout=subprocess.PIPE)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            process.stdout.readline()  # type: ignore[union-attr]
+        yield
+
+
+def _small_encodes(batches: list[np.ndarray], busy_cores: int, calls: int) -> Iterator[Row]:
+    job = f"encode, {len(batches[0])} float64 rows, {busy_cores} of {_CORES} cores busy"
+    peer = {}
+    if mahout := _mahout(batches[0].shape[1].bit_length() - 1):
+        check(mahout(batches[0]).cpu().numpy(), batches[0])
+        peer = call_times(mahout, batches, calls // 3)
+    check(np.asarray(qdp_jax.encode(batches[0])), batches[0])
+    # With every thread at work, the slowest slice shows what one that loses its core costs.
+    for name, threads in [(job, 0), (f"{job}, always on all threads", _CORES)]:
+        with diagnostics.tuned(threads=threads):
+            ours = staging_times(batches, calls)
+        more = ours | {"peer mean ms": peer.get("mean ms")}
+        yield _row(name, more.pop("ms"), "Mahout", peer.get("ms"), **more)
+
+
+def call_times(encode: Callable[[np.ndarray], Any], batches: list[np.ndarray], calls: int) -> Row:
+    times = []
+    for batch in itertools.islice(itertools.cycle(batches), calls + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(encode(batch))
+        times.append(1e3 * (time.perf_counter() - start))
+    return {"ms": statistics.median(times[1:]), "mean ms": statistics.mean(times[1:])}
+
+
+def staging_times(batches: list[np.ndarray], calls: int) -> Row:
+    """The time of `encode`, and the means of what its staging threads did."""
+    call_times(qdp_jax.encode, batches, calls // 8 + 1)
+    before = diagnostics.counters()
+    times = call_times(qdp_jax.encode, batches, calls)
+    counted = diagnostics.counters().since(before)
+    return times | {
+        "staging ms": counted.busy_nanoseconds / counted.transfers / 1e6,
+        "slowest slice ms": counted.slowest_slice_nanoseconds / counted.transfers / 1e6,
+        "held up": counted.hold_ups / counted.transfers,
+        "threads": counted.threads / counted.transfers,
+    }
+
+
+def _mahout(qubits: int) -> Callable[[np.ndarray], Any] | None:
+    if not (torch := torch_on_gpu()) or not importlib.util.find_spec("qumat_qdp"):
+        return None
+    from qumat_qdp import QdpEngine
+
+    engine = QdpEngine(0, precision="float32")
+
+    def encode(x: np.ndarray) -> Any:
+        states = torch.from_dlpack(engine.encode(x, qubits, "amplitude"))
+        torch.cuda.synchronize()
+        return states
+
+    return encode
