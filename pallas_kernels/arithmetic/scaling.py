@@ -11,7 +11,9 @@ def scale_for(peak: jax.Array) -> jax.Array:
     info = jnp.finfo(peak.dtype)
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(peak), f"int{info.bits}")
     top = 2 * info.maxexp - 2
-    exponent = jnp.clip((bits >> info.nmant) & (top + 1), 1, top - 1)
+    # `jnp.clip` would be a call. jaxlib 0.10.2 aborts on a reduction that has a call in its body,
+    # if the reduction has several results and XLA finds that none of them is used.
+    exponent = jnp.minimum(jnp.maximum((bits >> info.nmant) & (top + 1), 1), top - 1)
     return jax.lax.bitcast_convert_type((top - exponent) << info.nmant, peak.dtype)
 
 

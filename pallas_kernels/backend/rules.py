@@ -13,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
-
 from qdp_jax.pallas_kernels.backend import formulas
 from qdp_jax.pallas_kernels.backend.printer import (
     Printer,
@@ -63,7 +62,6 @@ _TEMPLATES = {
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "mul": "{} * {}",
     "ne": "{} != {}",
-    "not": "~{}",
     "or": "{} | {}",
     "program_id": "tl.program_id(0)",
     "rem": "{} % {}",
@@ -96,6 +94,12 @@ def _formula(printer: Printer, equation: Any, *operands: Value) -> list[Value]:
 def _neg(_: Printer, equation: Any, x: Value) -> str:
     # Triton's minus subtracts from zero, which never gives -0.
     return f"{x} * {constant(-1, x.dtype)}" if _is_float(x.dtype) else f"-{x}"
+
+
+@_rule("not")
+def _not(_: Printer, equation: Any, x: Value) -> str:
+    # Triton's interpreter cannot apply ~ to unsigned integers.
+    return f"{x} ^ {constant(~np.zeros((), x.dtype), x.dtype)}"
 
 
 @_rule("div")

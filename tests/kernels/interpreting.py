@@ -11,10 +11,10 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-
-from qdp_jax._core import backends
 from qdp_jax.pallas_kernels.backend import compiler, own_lowering, rules
 from qdp_jax.pallas_kernels.backend.target import Target
+
+from qdp_jax._core import backends
 
 TARGET = Target("cuda", "NVIDIA H100", "sm_90")
 
@@ -71,7 +71,7 @@ def launch(request, programs, buffers):
 
 @contextlib.contextmanager
 def _repaired(interpreter):
-    """Mends where the interpreter is very slow, or older than NumPy."""
+    """Mends where the interpreter is very slow, fails on a new NumPy, or mistypes a comparison."""
 
     def reduce_by_halves(self, operands):
         (x,) = operands
@@ -86,7 +86,14 @@ def _repaired(interpreter):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def binary_op(self, *arguments, original=interpreter.InterpreterBuilder.binary_op):
+        result = original(self, *arguments)
+        if result.data.dtype == bool:
+            result.dtype = interpreter.tl.int1
+        return result
+
     with (
+        mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary_op),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce_by_halves),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
     ):
