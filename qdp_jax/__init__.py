@@ -15,7 +15,7 @@ from qdp_jax._encodings.api import (
 )
 from qdp_jax._interop.tensors_out import to_torch
 from qdp_jax._loader import Loader
-from qdp_jax._readers import read
+from qdp_jax._readers import TextFormat, read
 from qdp_jax._similarity.fidelity import fidelity_kernel
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
@@ -27,6 +27,7 @@ __all__ = [
     "HostArray",
     "InvalidRowError",
     "Loader",
+    "TextFormat",
     "UploadStats",
     "amplitude",
     "angle",

@@ -41,6 +41,14 @@ def write(path: pathlib.Path, x: np.ndarray, repeats: int = 1) -> None:
         stored = np.lib.format.open_memmap(path, "w+", x.dtype, (repeats * len(x), x.shape[1]))
         stored.reshape(repeats, *x.shape)[:] = x
         return
+    if path.suffix == ".h5":
+        import h5py
+
+        with h5py.File(path, "w") as file:
+            stored = file.create_dataset("x", (repeats * len(x), x.shape[1]), x.dtype)
+            for start in range(0, len(stored), len(x)):
+                stored[start : start + len(x)] = x
+        return
     if path.suffix == ".csv":
         table = pa.table({f"x{i}": column for i, column in enumerate(x.T)})
     else:

@@ -20,7 +20,7 @@ from benchmarks.suites.files import BATCH_SIZE, FORMATS, Row, check, write
 
 def run(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        for suffix in (*FORMATS, "csv")[: 1 if quick else None]:
+        for suffix in (*FORMATS, "h5", "csv")[: 1 if quick else None]:
             yield _growth(pathlib.Path(folder, f"x.{suffix}"), quick)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from qdp_jax._cli import options, output
 from qdp_jax._eager import from_files
 from qdp_jax._eager.job import resolve
-from qdp_jax._readers.source import Source, gather, is_reordered
+from qdp_jax._readers.source import Source, is_reordered
 from qdp_jax._similarity.fidelity import fidelity_kernel
 
 # Rows of the matrix are computed and written about this many bytes at a time.
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     keywords = {"encoding": arguments.encoding, "num_qubits": arguments.qubits}
     keywords |= {"dtype": arguments.dtype, "memory_limit": arguments.memory_limit}
     sources = _open(arguments)
-    tables = [gather(source) for source in sources]
+    tables = [source.gather().features for source in sources]
     x, y, dtype = tables[0], tables[-1], np.dtype(arguments.dtype)
     names = [name for source in sources for name in source.file_names]
     height = max(_STRIP_BYTES // (len(y) * dtype.itemsize), 1)

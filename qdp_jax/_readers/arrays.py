@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,9 +30,9 @@ class ArrayReader(Reader):
         dtype: np.dtype,
         fetch: Callable[[slice], np.ndarray],
         selection: Selection,
-        labels: np.ndarray | None = None,
+        labels: Any = None,
     ) -> None:
-        if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") or dtype.char in "gGm":
+        if not holds_numbers(dtype):
             raise Refusal(
                 f"features must be numbers of at most 64 bits, got {dtype}. Save a plain "
                 "numeric array: objects are never unpickled."
@@ -68,14 +69,28 @@ class ArrayReader(Reader):
             yield Block(rows, values, labels)
 
 
-def from_array(array: np.ndarray, selection: Selection, labels: np.ndarray | None = None) -> Reader:
-    array = np.atleast_1d(array)
-    return ArrayReader(array.shape, array.dtype, array.__getitem__, selection, labels)
+def holds_numbers(dtype: np.dtype) -> bool:
+    return (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") and dtype.char not in "gGm"
 
 
-def from_named_arrays(
-    loaders: Mapping[str, Callable[[], np.ndarray]], selection: Selection
-) -> Reader:
+def from_array(array: Any, selection: Selection, labels: Any = None) -> Reader:
+    """`array` is NumPy's, is sparse, or has a shape and a type and gives NumPy arrays by slices."""
+    array = array.tocsr() if hasattr(array, "tocsr") else _with_an_axis(array)
+
+    def fetch(index: slice) -> np.ndarray:
+        values = array[index]
+        if np.ma.is_masked(values):
+            raise Refusal("it has masked values. Fill them first, with `.filled(value)`.")
+        return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+
+    return ArrayReader(tuple(array.shape), array.dtype, fetch, selection, labels)
+
+
+def _with_an_axis(array: Any) -> Any:
+    return array if array.shape else np.atleast_1d(array[()])
+
+
+def from_named_arrays(loaders: Mapping[str, Callable[[], Any]], selection: Selection) -> Reader:
     """Arrays stored together, as in an .npz file, are chosen like the columns of a table."""
     names = list(loaders)
     chosen, label = selection.positions(names)
@@ -86,16 +101,23 @@ def from_named_arrays(
         if len(chosen) > 1:
             raise Refusal(f"it holds the arrays {listing(names)}. Choose one with `columns`.")
     arrays = [loaders[names[position]]() for position in chosen]
-    labels = None if label is None else np.atleast_1d(loaders[names[label]]())
+    labels = None if label is None else _with_an_axis(loaders[names[label]]())
     if len(arrays) > 1 and any(
-        array.ndim != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "biufc"
+        len(array.shape) != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "biufc"
         for array in arrays
     ):
         shapes = listing([names[i] for i in chosen], [f"{a.dtype}{list(a.shape)}" for a in arrays])
         raise Refusal(f"choose one array, or numeric 1-D arrays of equal length; got {shapes}.")
-    is_column = selection.vector_is_column or (labels is not None and len(labels) > 1)
+    is_column = selection.vector_is_column or (labels is not None and labels.shape[0] > 1)
     whole = Selection(vector_is_column=is_column)
-    return from_array(arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1), whole, labels)
+    if len(arrays) == 1:
+        return from_array(arrays[0], whole, labels)
+
+    def fetch(index: slice) -> np.ndarray:
+        return np.stack([array[index] for array in arrays], axis=1)
+
+    dtype = np.result_type(*(array.dtype for array in arrays))
+    return ArrayReader((*arrays[0].shape, len(arrays)), dtype, fetch, whole, labels)
 
 
 def _positions(selection: Selection, width: int) -> tuple[np.ndarray | None, int | None]:

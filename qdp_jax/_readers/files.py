@@ -6,12 +6,12 @@ import os
 import pathlib
 import re
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.fs
 
-from qdp_jax._readers.reader import Refusal
+from qdp_jax._readers.reader import CHANGED, Refusal
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -22,6 +22,8 @@ class File:
     path: str
     size: int
     system: pa.fs.FileSystem
+    version: tuple = ()  # Differs after a write. `current` fills it in.
+    suffix: str = ""  # Of its format, which its name may not tell.
 
     @property
     def is_local(self) -> bool:
@@ -35,29 +37,57 @@ class File:
             handle = self.system.open_input_file(self.path)
         if handle.size() != self.size:
             handle.close()
-            raise Refusal("it has changed since it was opened. Open it again.")
+            raise Refusal(CHANGED)
         return handle
 
+    def current(self) -> "File | None":
+        """The file as it is now, or None if it is gone."""
+        try:
+            if self.is_local:
+                status = os.stat(self.path)
+                size, version = status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
+            else:
+                with self.system.open_input_file(self.path) as handle:
+                    size, metadata = handle.size(), handle.metadata()
+                version = [metadata.get(key) for key in ("ETag", "etag", "generation")]
+        except FileNotFoundError:
+            return None
+        return dataclasses.replace(self, size=size, version=(size, *version))
 
-def find(location: str | os.PathLike, is_data: Callable[[str], bool]) -> list[File]:
-    """The file at `location`, or the data files under a folder or glob, in natural order."""
+    def has_changed(self) -> bool:
+        """What is mapped or in memory outlives its file, so one that is gone has not changed."""
+        return (self.current() or self).version != self.version
+
+
+def find(location: str | os.PathLike, *searches: tuple[str, ...]) -> list[File]:
+    """The file at `location`, or the files under a folder or glob, in natural order.
+
+    Of a folder's files it takes those with a suffix of the first search that finds any.
+    """
     location = os.fsdecode(location)
     system, path, prefix = _resolve(location)
     shown = prefix + path.removeprefix("./")
     found = [system.get_file_info(path)]
     if found[0].type == pa.fs.FileType.NotFound:
         if not _WILDCARD.search(path):
-            raise FileNotFoundError(f"{shown}: there is no such file or folder.")
+            is_escaped = "://" in location and "%" in location
+            hint = " URLs are decoded, so write a % that is part of a name as %25." * is_escaped
+            raise FileNotFoundError(f"{shown}: there is no such file or folder.{hint}")
         found = list(_glob(system, path))
     infos: dict[str, pa.fs.FileInfo] = {}
+    inside: list[pa.fs.FileInfo] = []
     for info in found:
         if info.type == pa.fs.FileType.Directory:
-            inside = _walk(system, info.path)
-            infos |= {entry.path: entry for entry in inside if is_data(entry.base_name)}
+            inside += _walk(system, info.path)
         elif info.type != pa.fs.FileType.Unknown:
             infos[info.path] = info
+    for suffixes in searches:
+        if matching := [entry for entry in inside if entry.base_name.lower().endswith(suffixes)]:
+            infos |= {entry.path: entry for entry in matching}
+            break
     if not infos:
-        raise FileNotFoundError(f"{shown}: found no regular file of a known format there.")
+        hint = " To read files of other names, pass their `format`." * bool(inside)
+        raise FileNotFoundError(f"{shown}: found no regular file of a known format there.{hint}")
     files = []
     for path in sorted(infos, key=_natural):
         name = prefix + path.removeprefix("./")

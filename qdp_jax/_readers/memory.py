@@ -1,4 +1,4 @@
-"""pyarrow and pandas objects that are already in memory."""
+"""Tables that are held in memory: pyarrow's, pandas', and any that come as an Arrow stream."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,16 @@ class _InMemory(tables.TableReader):
     ) -> Iterator[Sequence[pa.Array]]:
         table = self._table.select(columns).slice(start, stop - start)
         return (batch.columns for batch in table.to_batches(step) if batch.num_rows)
+
+
+def as_arrow(data: Any) -> Any:
+    """Another library's table or column as pyarrow's, without a copy where their layouts agree."""
+    if isinstance(data, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray | pa.Tensor):
+        return data
+    if not hasattr(data, "__arrow_c_stream__"):
+        return data.to_table() if hasattr(data, "to_table") else data  # A data set's scanner.
+    # A stream of structs is a table, which alone keeps the metadata that names a pandas index.
+    return data.read_all() if isinstance(data, pa.RecordBatchReader) else pa.chunked_array(data)
 
 
 def is_vector(data: Any) -> bool:

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from qdp_jax._readers.text_format import TextFormat
+
 Columns: TypeAlias = str | int | Iterable[str | int] | None
+Format: TypeAlias = str | TextFormat | None
 
 MAX_WIDTH = 2**30  # The largest state that one device holds.
 MAX_COLUMNS = 2**21
@@ -18,6 +21,7 @@ MAX_VALUES = 2**46
 BLOCK_BYTES = 32 * 2**20
 # Fewer bytes than this are copied out of a mapped file: Linux allows 65,530 mappings by default.
 MIN_MAPPED_BYTES = 2**16
+CHANGED = "it has changed since it was opened. Open it again."
 
 
 class Refusal(Exception):
@@ -53,17 +57,27 @@ class Cutter:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The columns to read, each by name or by position, and what to do with nulls."""
+    """The columns to read, each by name or by position, what to do with nulls, and the format."""
 
     columns: tuple[str | int, ...] | None = None
     labels: str | int | None = None
     fill_nulls: bool = False
     vector_is_column: bool = False  # A 1-D array is otherwise one row.
+    format: Format = None
 
     @classmethod
     def checked(
-        cls, columns: Columns, nulls: str, labels: Any = None, vector_is_column: bool = False
+        cls,
+        columns: Columns,
+        nulls: str,
+        labels: Any = None,
+        vector_is_column: bool = False,
+        format: Format = None,
     ) -> Self:
+        if not isinstance(format, str | TextFormat | None):
+            raise TypeError(
+                f"`format` must be a suffix such as 'parquet', or a TextFormat, got {format!r}."
+            )
         if nulls not in ("reject", "fill_zero"):
             raise ValueError(f"`nulls` must be 'reject' or 'fill_zero', got {nulls!r}.")
         keys = None
@@ -73,7 +87,7 @@ class Selection:
             if not keys:
                 raise ValueError("`columns` is empty. Name at least one, or pass None for all.")
         label = None if labels is None else _key(labels)
-        return cls(keys, label, nulls == "fill_zero", vector_is_column)
+        return cls(keys, label, nulls == "fill_zero", vector_is_column, format)
 
     def positions(self, names: Sequence[str]) -> tuple[list[int] | None, int | None]:
         """The positions of the features (None if left open) and of the labels among `names`."""
@@ -110,6 +124,12 @@ class Reader(abc.ABC):
     label_dtype: np.dtype | None = None
     label_shape: tuple[int, ...] = ()  # Of one row's label.
     names: tuple[str, ...] | None = None  # Of the feature columns.
+
+    @property
+    def layout(self) -> tuple:
+        """All that its users rely on, apart from the values."""
+        labels = self.label_dtype, self.label_shape
+        return list(self.part_rows), self.seekable, self.width, self.dtype, self.names, labels
 
     @abc.abstractmethod
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
@@ -154,7 +174,7 @@ def check_fits_memory(nbytes: int, what: str) -> None:
     if nbytes > memory:
         raise MemoryError(
             f"{what} needs {nbytes:,} bytes at once, and this machine has {memory:,}. "
-            "`Loader` streams Parquet, Arrow, .npy and CSV files of any size."
+            "`Loader` streams Parquet, Arrow, .npy, HDF5 and text files of any size."
         )
 
 
@@ -173,5 +193,5 @@ def blame(name: str, *failures: type[Exception]) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0][:300]
         raise ValueError(
             f"{name}: cannot be read ({cause!r}). "
-            "Check that it is complete, and of the format that its suffix says."
+            "Check that it is complete, and of the format that its suffix or `format` says."
         ) from error

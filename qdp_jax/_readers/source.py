@@ -2,37 +2,71 @@
 
 import concurrent.futures
 import dataclasses
-import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qdp_jax._readers import arrays, threads
+from qdp_jax._readers import threads
 from qdp_jax._readers.reader import (
     BLOCK_BYTES,
+    CHANGED,
     MIN_MAPPED_BYTES,
     Block,
-    Columns,
     Reader,
     Refusal,
-    Selection,
     blame,
     check_fits_memory,
     listing,
 )
+from qdp_jax._readers.transform import RowTransform, Transform
+
+if TYPE_CHECKING:
+    from qdp_jax._readers.files import File
 
 # Reading across a gap smaller than this is cheaper than starting a new read.
 _GAP_BYTES = 2**18
 
 
-class Source:
-    """Readers of the same columns, end to end."""
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One file, table or array of a source.
 
-    def __init__(self, readers: Sequence[tuple[str, Reader]], *failures: type[Exception]) -> None:
-        """Readers of files come with the `failures` that mean bad bytes."""
-        self._readers, self._failures = readers, failures
-        self.file_names = [name for name, _ in readers] if failures else []
+    Attributes:
+        failures: The exceptions by which its library reports bad bytes.
+        reopen: Opens the file as it is now.
+    """
+
+    name: str
+    reader: Reader
+    failures: tuple[type[Exception], ...] = ()
+    file: "File | None" = None
+    reopen: "Callable[[], Member] | None" = None
+
+    def check_unchanged(self) -> None:
+        if self.file is not None and self.file.has_changed():
+            raise ValueError(f"{self.name}: {CHANGED}")
+
+    def refreshed(self) -> "Member":
+        if self.file is None or not self.file.has_changed():
+            return self
+        member = self.reopen() if self.reopen else None
+        if member is None or member.reader.layout != self.reader.layout:
+            raise ValueError(f"{self.name}: {CHANGED}")
+        return member
+
+
+class Source:
+    """Members with the same columns, end to end.
+
+    Attributes:
+        width: Of the rows that it yields, like `dtype`: after the transform, if there is one.
+    """
+
+    def __init__(self, members: Sequence[Member], transform: Transform = None) -> None:
+        self._members, self._function = members, transform
+        readers = [(member.name, member.reader) for member in members]
+        self.file_names = [member.name for member in members if member.file]
         self.name, first = readers[0]
         named = next((pair for pair in readers if pair[1].names), readers[0])
         for name, reader in readers:
@@ -49,24 +83,72 @@ class Source:
         self.part_is_seekable = [readers[index][1].seekable for index in self._part_reader]
         self.file_starts = np.cumsum([0, *(sum(reader.part_rows) for _, reader in readers)])
         self.num_rows = int(self.file_starts[-1])
+        self._row_bytes = self.width * self.dtype.itemsize
+        self._stored: Source | None = None
+        self._transform: RowTransform | None = None
+        if transform is not None:
+            self._stored = Source(members)
+            if not self.num_rows:
+                raise ValueError(f"{self.name}: it has no rows to give to `transform`.")
+            (row,) = self._stored.blocks([range(1)])
+            self._transform = RowTransform(transform, row, members[0].name)
+            self.width, self.dtype, self.names = self._transform.width, self._transform.dtype, None
+            self._row_bytes = max(self._row_bytes, self.width * self.dtype.itemsize)
+
+    @property
+    def stored(self) -> "Source":
+        """The same source without the transform."""
+        return self._stored or self
+
+    def refreshed(self) -> "Source":
+        """The source over its files as they are now. Each must have kept its layout."""
+        if any(member.file and not member.file.is_local for member in self._members):
+            with concurrent.futures.ThreadPoolExecutor(threads.num_workers()) as pool:
+                members = list(pool.map(Member.refreshed, self._members))
+        else:
+            members = [member.refreshed() for member in self._members]
+        is_same = all(new is old for new, old in zip(members, self._members, strict=True))
+        return self if is_same else Source(members, self._function)
+
+    def check_unchanged(self, spans: Iterable[range]) -> None:
+        """Call it once these rows are copied. A block may map its file, and show later writes."""
+        if self.file_names:
+            ends = [(span[0], span[-1]) for span in spans if span]
+            files = np.searchsorted(self.file_starts, ends, side="right") - 1
+            for index in {i for first, last in files for i in range(first, last + 1)}:
+                if (member := self._members[index]).file and member.file.is_local:
+                    member.check_unchanged()
+
+    def gather(self) -> Block:
+        """All rows, and their labels, in new arrays."""
+        check_fits_memory(self.num_rows * self.width * self.dtype.itemsize, self.name)
+        features, labels = np.empty((self.num_rows, self.width), self.dtype), None
+        if self.label_dtype is not None:
+            shape = self.num_rows, *self._members[0].reader.label_shape
+            labels = np.empty(shape, self.label_dtype)
+        for block in self.blocks():
+            rows = slice(block.rows[0], block.rows[-1] + 1)
+            features[rows] = block.features
+            if labels is not None:
+                labels[rows] = block.labels
+        self.check_unchanged([range(self.num_rows)])
+        return Block(range(self.num_rows), features, labels)
 
     def locate(self, row: int) -> tuple[str, int]:
         """The name of the file that holds a row, and the row's number in it."""
         index = int(np.searchsorted(self.file_starts, row, side="right")) - 1
-        return self._readers[index][0], row - int(self.file_starts[index])
+        return self._members[index].name, row - int(self.file_starts[index])
 
     def blocks(self, spans: Iterable[range] | None = None) -> Generator[Block]:
         """Yields the rows of each span in turn, or all rows. Close it to stop its threads."""
-        row_bytes = self.width * self.dtype.itemsize
         return threads.chain_ahead(
-            (self._decode(part, group), (group[-1].stop - group[0].start) * row_bytes)
+            (self._decode(part, group), (group[-1].stop - group[0].start) * self._row_bytes)
             for part, group in self._reads([range(self.num_rows)] if spans is None else spans)
         )
 
     def _reads(self, spans: Iterable[range]) -> Iterator[tuple[int, list[range]]]:
         """Cuts spans at the ends of parts, and groups those that one pass over a part serves."""
-        row_bytes = self.width * self.dtype.itemsize
-        block_rows = max(1, BLOCK_BYTES // row_bytes)
+        block_rows = max(1, BLOCK_BYTES // self._row_bytes)
         group: list[range] = []
         group_part = -1
         for span in spans:
@@ -78,7 +160,7 @@ class Source:
                 if self.part_is_seekable[part]:
                     stop = min(stop, start + block_rows)
                     joins = joins and stop - group[0].start <= block_rows
-                    joins = joins and (start - group[-1].stop) * row_bytes <= _GAP_BYTES
+                    joins = joins and (start - group[-1].stop) * self._row_bytes <= _GAP_BYTES
                 if not joins:
                     if group:
                         yield group_part, group
@@ -90,18 +172,30 @@ class Source:
 
     def _decode(self, part: int, spans: list[range]) -> Iterator[Block]:
         index = self._part_reader[part]
-        name, reader = self._readers[index]
-        offset = int(self.file_starts[index])
+        member, offset = self._members[index], int(self.file_starts[index])
+        try:
+            for block in self._read(member, offset, spans):
+                if self._transform is None:
+                    yield block
+                else:
+                    yield from self._transform.blocks(block, member.name, offset)
+        except ValueError:
+            member.check_unchanged()  # That would be the cause.
+            raise
+
+    def _read(self, member: Member, offset: int, spans: list[range]) -> Iterator[Block]:
         position, stop = spans[0].start, spans[-1].stop
         remaining = iter(spans)
         span: range | None = next(remaining)
-        with blame(name, *self._failures):
-            for _, features, labels in reader.blocks(position - offset, stop - offset):
+        with blame(member.name, *member.failures):
+            for _, features, labels in member.reader.blocks(position - offset, stop - offset):
                 rows = range(position, position + len(features))
                 copy = features.nbytes < MIN_MAPPED_BYTES
                 if labels is not None:
                     labels = labels.astype(self.label_dtype, copy=copy)
-                block = Block(rows, features.astype(self.dtype, copy=copy), labels)
+                block = Block(rows, features.astype(self.stored.dtype, copy=copy), labels)
+                if member.file is not None and member.file.has_changed():
+                    raise Refusal(CHANGED)
                 while span is not None and span.start < rows.stop:
                     yield block.take(slice(max(span.start - position, 0), span.stop - position))
                     if span.stop > rows.stop:
@@ -115,118 +209,9 @@ class Source:
                 )
 
 
-def is_file_or_table(data: Any) -> bool:
-    """Whether `data` is a path, a list of paths, or a pyarrow or pandas object."""
-    return bool(_locations(data)) or _package(data) is not None
-
-
-def open_source(data: Any, selection: Selection) -> Source:
-    """Opens what `is_file_or_table` accepts, or a NumPy array."""
-    if locations := _locations(data):
-        return _open_files(locations, selection)
-    data = vector_as_array(data, selection)
-    if _package(data):
-        return _open_table(data, selection)
-    with blame("The array"):
-        return Source([("The array", arrays.from_array(data, selection))])
-
-
-def vector_as_array(data: Any, selection: Selection) -> Any:
-    """A pandas or pyarrow vector of numbers as a NumPy one. Other data comes back as it is."""
-    if _package(data):
-        from qdp_jax._readers import memory
-
-        if memory.is_vector(data):
-            return gather(_open_table(data, Selection(fill_nulls=selection.fill_nulls)))[:, 0]
-    return data
-
-
-def read(path: Any, *, columns: Columns = None, nulls: str = "reject") -> np.ndarray:
-    """Reads a data set into memory, one row a sample.
-
-    Args:
-        path: A file, folder, glob or `s3://` or `gs://` URL, a list of these, or a pyarrow or
-            pandas object. The format follows the suffix: Parquet, Arrow IPC or Feather, .npy,
-            .npz, .pt or .pth, TensorProto .pb, CSV or TSV.
-        columns: The features, by name or position: one column of lists, or any number of numeric
-            columns. By default, all of them.
-        nulls: `"reject"` or `"fill_zero"`. NaN is not null.
-
-    Returns:
-        A new array of shape (rows, features), of the type that the data has. Text gives float64.
-
-    Raises:
-        FileNotFoundError: If there is no such file.
-        ValueError: If the data is corrupt, empty, ragged or not numeric.
-        MemoryError: If the result would not fit. `Loader` streams such files.
-    """
-    if not is_file_or_table(path):
-        raise TypeError(
-            "`read` takes a path, a URL, a list of these, or a pyarrow or pandas object; "
-            f"got {type(path).__name__}."
-        )
-    return gather(open_source(path, Selection.checked(columns, nulls)))
-
-
-def gather(source: Source) -> np.ndarray:
-    check_fits_memory(source.num_rows * source.width * source.dtype.itemsize, source.name)
-    result = np.empty((source.num_rows, source.width), source.dtype)
-    for rows, features, _ in source.blocks():
-        result[rows[0] : rows[-1] + 1] = features
-    return result
-
-
 def is_reordered(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:
     """Whether two tables have the same columns, in different orders."""
     return names != others and sorted(names or ()) == sorted(others or ())
-
-
-def _locations(data: Any) -> list[str | os.PathLike]:
-    paths = data if isinstance(data, list | tuple) else [data]
-    return list(paths) if all(isinstance(path, str | os.PathLike) for path in paths) else []
-
-
-def _package(data: Any) -> str | None:
-    """Recognises a pandas or pyarrow object without importing either."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
-    if "pandas" in packages and hasattr(data, "iloc"):
-        return "pandas"
-    return "pyarrow" if "pyarrow" in packages else None
-
-
-def _open_table(data: Any, selection: Selection) -> Source:
-    from qdp_jax._readers import memory
-
-    opener = memory.from_pandas if _package(data) == "pandas" else memory.from_arrow
-    with blame("The table"):
-        return Source([("The table", opener(data, selection))])
-
-
-def _open_files(locations: list[str | os.PathLike], selection: Selection) -> Source:
-    from qdp_jax._readers import files, formats
-
-    found = [file for location in locations for file in files.find(location, formats.is_data)]
-
-    def open_file(file: files.File, chosen: Selection = selection) -> tuple[str, Reader | None]:
-        with blame(file.name, *formats.FAILURES):
-            return file.name, formats.open_file(file, chosen)
-
-    if len(found) == 1:
-        opened = [open_file(found[0])]
-    else:
-        with concurrent.futures.ThreadPoolExecutor(threads.num_workers()) as pool:
-            opened = list(pool.map(open_file, found))
-    # Tools that write a file a partition leave some with no rows.
-    readers, names = [], None
-    for file, (name, reader) in zip(found, opened, strict=True):
-        if reader is not None and any(reader.part_rows):
-            names = names or reader.names
-            if is_reordered(reader.names, names):
-                _, reader = open_file(file, dataclasses.replace(selection, columns=names))
-            readers.append((name, reader))
-    if not readers:
-        raise ValueError(f"{found[0].name}: it has no rows.")
-    return Source(readers, *formats.FAILURES)  # type: ignore[arg-type]
 
 
 def _check_alike(first_name: str, first: Reader, name: str, reader: Reader) -> None:

@@ -151,10 +151,21 @@ def choose(
     # The columns at fault come first, since a long list is cut short.
     features = sorted(features, key=lambda i: is_numeric(types[i]))
     found = listing([names[i] for i in features], [_kind(types[i]) for i in features[:12]])
+    if selection.columns and _holds_bytes(types[features[0]]):
+        raise Refusal(
+            f"column {quoted(names[features[0]])} holds bytes, not numbers. If they are image "
+            "files or packed values, decode them into lists of numbers first."
+        )
+    remedy = "Choose others" if selection.columns else "Choose them with `columns`"
     raise Refusal(
-        f"features must be numeric columns, or one column of numeric lists; got {found}. "
-        "Choose them with `columns`."
+        f"features must be numeric columns, or one column of numeric lists; got {found}. {remedy}."
     )
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):  # Hugging Face keeps an image as its bytes and its path.
+        return any(_holds_bytes(field.type) for field in kind)
+    return "binary" in _kind(kind)
 
 
 def windows(
@@ -223,7 +234,12 @@ def _values(array: pa.Array, shape: tuple[int, ...], fill: bool) -> np.ndarray:
 
 def _decoded(array: pa.Array) -> pa.Array:
     """A dictionary's own `null_count` leaves out the nulls among its values."""
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    if not pa.types.is_dictionary(array.type):
+        return array
+    values = array.dictionary
+    # pyarrow cannot pick from string views, which polars writes.
+    is_view = pa.types.is_string_view(values.type)
+    return (values.cast(pa.large_string()) if is_view else values).take(array.indices)
 
 
 def _first_null(array: pa.Array) -> int:

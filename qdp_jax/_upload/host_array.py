@@ -68,12 +68,12 @@ class HostArray:
         """
         staged = slots.handlers_run(default_device())
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
-            indices = self._host_indices(indices)
+            indices = _past_guard(self._host_indices(indices))
         indices = jnp.asarray(indices)
         _require_integers(indices.dtype)
         handle = self._handle
         if isinstance(handle, np.ndarray):
-            handle = _keep_p.bind(handle, number=handle.item())
+            handle = _past_guard(_keep_p.bind(handle, number=handle.item()))
         return _take(handle, indices, self._shape[1:], self.dtype, staged)
 
     def _host_indices(self, indices: Any) -> np.ndarray:
@@ -84,7 +84,7 @@ class HostArray:
         return np.where(_in_range(indices, len(self), self.dtype), indices, -1).astype(np.int32)
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
-        return (self._handle,), (self._shape, self._dtype)
+        return (_past_guard(self._handle),), (self._shape, self._dtype)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "HostArray":
@@ -92,13 +92,22 @@ class HostArray:
         (self._shape, self._dtype), (self._handle,) = static, leaves
         # A copy from jit or device_put must keep the array alive as the original does.
         if _is_device_handle(self._handle):
-            original = host_registry.handle_of(self._handle.item())
+            original = host_registry.handle_of(jax.device_get(self._handle).item())
             self._handle = self._handle if original is None else original
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The handle means nothing to another process.
         return HostArray, (host_registry.arrays[self._handle.item()],)
+
+
+def _past_guard(leaf: Any) -> Any:
+    """Under `jax.transfer_guard`, a NumPy array may reach a jitted call only by `device_put`."""
+    is_guarded = jax.transfer_guard_host_to_device.value not in (None, "allow")
+    if not (is_guarded and isinstance(leaf, np.ndarray)):
+        return leaf
+    with jax.core.eval_context():
+        return jax.device_put(leaf)
 
 
 def _is_device_handle(leaf: Any) -> bool:

@@ -63,6 +63,11 @@ def _proto(path, x):
     path.write_bytes(tensor_proto(2, x.shape, 6, struct.pack(f"<{x.size}d", *x.ravel())))
 
 
+def _hdf5(path, x):
+    with pytest.importorskip("h5py").File(path, "w") as file:
+        file["x"] = x
+
+
 def _npy(path, x):
     with open(path, "wb") as file:
         np.save(file, x)
@@ -83,6 +88,7 @@ WRITERS = {
     "fortran.npy": lambda path, x: _npy(path, np.asfortranarray(x)),
     "big_endian.npy": lambda path, x: _npy(path, x.astype(">f8")),
     "x.npz": _npz,
+    "x.h5": _hdf5,
     "x.pt": _torch,
     "x.pth": _torch,
     "x.pb": _proto,

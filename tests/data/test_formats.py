@@ -189,7 +189,12 @@ def test_tensor_proto_types(tmp_path, dtype, number, payload, expected):
 def test_tensor_proto_must_hold_what_it_declares(tmp_path):
     pytest.importorskip("google.protobuf")
     (path := tmp_path / "a.pb").write_bytes(tensor_proto(2, [2**40, 2**20], 6, bytes(8)))
-    with pytest.raises(ValueError, match="holds 1 values"):
+    with pytest.raises(ValueError, match=r"at most 2\*\*46 values"):
+        read(path)
+    path.write_bytes(tensor_proto(2, [2, 3], 6, struct.pack("<d", 1.5)))
+    assert read(path).tolist() == [[1.5] * 3] * 2  # As TensorFlow writes a constant.
+    path.write_bytes(tensor_proto(2, [2, 3], 6, bytes(16)))
+    with pytest.raises(ValueError, match="holds 2 values"):
         read(path)
 
 

@@ -78,7 +78,7 @@ def test_the_parent_of_a_linked_folder(tmp_path):
 
 def test_unknown_suffixes_schemes_and_types(tmp_path):
     (tmp_path / "a.xlsx").write_text("1")
-    with pytest.raises(ValueError, match=r"a\.xlsx: .*\.csv.*\.parquet"):
+    with pytest.raises(ValueError, match=r"a\.xlsx: .*`format`.*csv.*parquet"):
         read(tmp_path / "a.xlsx")
     with pytest.raises(ValueError, match="s3://, gs:// or file://"):
         read("gopher://127.0.0.1/a.csv")

@@ -91,7 +91,7 @@ def test_small_files(saved, content, expected):
     ("content", "message"),
     [
         ("a,b\n1,2\n3\n5,6\n", r"row 1 \(line 3\) is ragged: it has 1 cells, not 2"),
-        ("1,2\n3,4,5\n6,7,8\n", r"row 0 \(line 1\) is ragged"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 1 has 2 cells, but the rows below it have 3"),
         ("a,b,c\n1,2\n3,4\n", r"row 0 \(line 2\) is ragged"),
         ("a,b\n1,2\n3,x\ny,6\n7,8\n", "row 1 of column 'b' holds 'x'"),
         ("a,b\nm,kg\n1,2\n3,4\n", "row 0 of column 'a' holds 'm'"),

@@ -130,6 +130,7 @@ def test_nulls_are_zeros_unless_rejected(tmp_path):
         ([1, 2, 3], 1, "amplitude", "exceeds state vector size"),
         ([-1], 2, "basis", "non-negative"),
         ([1.5], 2, "basis", "integer"),
+        ([4], 2, "basis", "exceeds state vector size"),
         ([1, 0], 2, "basis", "expects exactly 1"),
         ([], 2, "amplitude", "empty"),
         ([0.1], 2, "angle", "expects 2 values"),
@@ -313,6 +314,8 @@ def test_the_benchmark_encodes_what_it_counts(monkeypatch):
     assert seen == [((5, 2), np.float64)] * 5
     assert throughput.vectors_per_sec * throughput.duration_sec == pytest.approx(15)
     latency = benchmark.dtype("f32").run_latency()
+    assert seen[-1] == ((5, 2), np.float32)
+    benchmark.dtype(name="f64").dtype(dtype=" f32 ").run_latency()
     assert seen[-1] == ((5, 2), np.float32)
     assert latency.latency_ms_per_vector * 15 == pytest.approx(1e3 * latency.duration_sec)
     with pytest.raises(ValueError, match="qubits and batches"):

@@ -46,11 +46,20 @@ def test_signatures_only_gain_optional_parameters(module):
     }
     assert then
     for name, old in then.items():
+        # A parameter that was required may have gained a default.
+        given = {parameter.split()[0]: parameter for parameter in now[name]}
+        old = [_with_default(parameter, given) for parameter in old]
         positional = [parameter for parameter in old if "POSITIONAL" in parameter]
         assert now[name][: len(positional)] == positional, name
         assert set(old) <= set(now[name]), name
         added = set(now[name]) - set(old)
         assert not [p for p in added if p.endswith(" required") and " VAR_" not in p], name
+
+
+def _with_default(parameter, given):
+    successor = given.get(parameter.split()[0], "")
+    is_same_kind = successor.split()[:2] == parameter.split()[:2]
+    return successor if parameter.endswith(" required") and is_same_kind else parameter
 
 
 def test_the_commands_flags():
@@ -61,7 +70,7 @@ def test_the_commands_flags():
     assert not [flag for flag in now.keys() - then.keys() if now[flag][2]]
 
 
-@pytest.mark.parametrize("name", cases.FORMATS)
+@pytest.mark.parametrize("name", recorded("loader_states"))
 def test_a_shuffled_loader_resumes(name, tmp_path):
     saved = recorded("loader_states")[name]
     loader, x = cases.loader(tmp_path, name)

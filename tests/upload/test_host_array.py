@@ -211,3 +211,12 @@ def test_pickling_and_attributes():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_it_runs_under_a_transfer_guard():
+    x = random(4, 3, dtype=np.float32)
+    host, indices = HostArray(x), jax.device_put(np.array([2, 0]))
+    with jax.transfer_guard("disallow"):
+        taken = [host.take([2, 0]), jax.jit(host.take)(indices), take(host, indices)]
+    for rows in taken:
+        assert_rows(np.asarray(rows), x[[2, 0]])

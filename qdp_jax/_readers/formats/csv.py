@@ -1,4 +1,4 @@
-"""CSV and TSV.
+"""Delimited text.
 
 Opening makes one pass over the file, so that the number of rows, the decimal mark and the type
 of the labels rest on all of it. Chunks of an uncompressed file then decode in parallel.
@@ -15,13 +15,14 @@ import pyarrow.compute as pc
 
 from qdp_jax._readers import tables, threads
 from qdp_jax._readers.files import File
-from qdp_jax._readers.reader import Block, Reader, Refusal, Selection, quoted
+from qdp_jax._readers.reader import CHANGED, Block, Reader, Refusal, Selection, quoted
 from qdp_jax._readers.text import cells, layout, numbers
+from qdp_jax._readers.text_format import TextFormat
 
-SUFFIXES = tuple(kind + end for kind in (".csv", ".tsv") for end in ("", *cells.COMPRESSIONS))
+_ENDS = ("", *cells.COMPRESSIONS)
+SUFFIXES = tuple(kind + end for kind in (".csv", ".tsv") for end in _ENDS)
+LOOSE_SUFFIXES = tuple(kind + end for kind in (".txt", ".data", ".dat") for end in _ENDS)
 
-# pandas and R leave a saved index unnamed. Read back and saved again, it has this name.
-_OLD_INDEX = re.compile(r"Unnamed: 0(\.[0-9]+)*")
 _MIN_CHUNK = 2**20
 
 
@@ -41,15 +42,19 @@ class _Csv(Reader):
 
     def __init__(self, file: File, selection: Selection) -> None:
         self._file, self._fill = file, selection.fill_nulls
-        self._encoding = cells.encoding_of(file)
+        stated = selection.format if isinstance(selection.format, TextFormat) else TextFormat()
+        self._encoding = stated.encoding or cells.encoding_of(file)
+        self._nulls = list(map(str, stated.null_values))
         self._is_compressed = cells.compression(file) is not None
         wanted = [k for k in (*(selection.columns or ()), selection.labels) if isinstance(k, str)]
         with cells.open_text(file, self._encoding) as text:
-            self._layout = layout.find(_first_lines(text), wanted, ".tsv" in file.path[-9:].lower())
-        names = self._layout.names
+            cells.skip_lines(text, stated.skip_rows)
+            lines = cells.first_lines(text)
+        self._layout = layout.find(lines, stated, wanted, "tsv" in file.suffix)
+        delimiter, _, names, is_numeric = self._layout
         self._features, self._label = _choose(self._layout, selection)
         self.width, self.names = len(self._features), tuple(names[i] for i in self._features)
-        self._splitter = cells.Splitter(self._layout.delimiter, len(names))
+        self._splitter = cells.Splitter(delimiter, len(names), has_comments=is_numeric[0])
         # Most chunks are tidy, and need no Python object for each column. The labels come last.
         label = {} if self._label is None else {self._label: pa.string()}
         self._places = {position: i for i, position in enumerate(dict.fromkeys(self._features))}
@@ -68,18 +73,19 @@ class _Csv(Reader):
         self._positions = [survey.position for survey in surveys]
         self._starts = np.cumsum([0, *rows])
         self.part_rows = [sum(rows)] if self._is_compressed else rows
-        self._mark = numbers.choose_decimal_mark((s.marks for s in surveys), self._layout.delimiter)
+        marks = (survey.marks for survey in surveys)
+        self._mark = stated.decimal or numbers.choose_decimal_mark(marks, delimiter)
         if self._label is not None:
             kinds = set().union(*(survey.label_kinds for survey in surveys))
-            is_numeric = kinds <= {"integer", "float", self._mark}
+            are_numbers = kinds <= {"integer", "float", self._mark}
             number_type = np.int64 if kinds == {"integer"} else np.float64
-            self.label_dtype = np.dtype(number_type if kinds and is_numeric else object)
+            self.label_dtype = np.dtype(number_type if kinds and are_numbers else object)
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
         with cells.open_text(self._file, self._encoding) as text:
             if self._is_compressed:
-                self._skip_to_rows(text)
+                cells.skip_lines(text, self._layout.lines_above)
                 for _ in range(first):
                     cells.read_chunk(text, self._chunk_size)
             else:
@@ -90,7 +96,8 @@ class _Csv(Reader):
                     yield self._block(chunk, rows, rows.start - begin)
 
     def _block(self, chunk: str, rows: range, offset: int) -> Block:
-        tidy = self._splitter.convert(chunk, self._as_floats) if self._mark == "." else None
+        is_plain = self._mark == "." and not self._nulls
+        tidy = self._splitter.convert(chunk, self._as_floats) if is_plain else None
         if tidy is not None and len(tidy) >= offset + len(rows):
             tidy = tidy.slice(offset, len(rows))
             features = tidy.select([self._places[position] for position in self._features])
@@ -101,13 +108,9 @@ class _Csv(Reader):
         except cells.BadRow:
             columns = []
         if not columns or len(columns[0]) < len(rows):
-            raise Refusal("it has changed since it was opened. Open it again.")
+            raise Refusal(CHANGED)
         labels = self._labels(columns[self._label or 0], rows)
         return Block(rows, self._matrix(columns, rows), labels)
-
-    def _skip_to_rows(self, text: TextIO) -> None:
-        for _ in range(self._layout.lines_above):
-            cells.read_line(text)
 
     def _survey(self) -> list[_Survey]:
         def tasks(text: TextIO) -> Iterator[tuple[Iterator[_Survey], int]]:
@@ -121,12 +124,15 @@ class _Csv(Reader):
 
         surveys: list[_Survey] = []
         with cells.open_text(self._file, self._encoding) as text:
-            self._skip_to_rows(text)
+            cells.skip_lines(text, self._layout.lines_above)
             try:
                 surveys.extend(threads.chain_ahead(tasks(text)))
             except cells.BadRow as bad:
                 row = bad.row + sum(survey.rows for survey in surveys)
-                raise Refusal(f"row {row} (line {bad.line}) {bad.reason} Correct it.") from None
+                raise Refusal(
+                    f"row {row} (line {bad.line}) {bad.reason} Correct it, or state the file's "
+                    "`delimiter`, `header` or `skip_rows` in a TextFormat."
+                ) from None
         return surveys
 
     def _survey_chunk(self, chunk: str, position: int, line: int) -> Iterator[_Survey]:
@@ -135,8 +141,7 @@ class _Csv(Reader):
         has_no_doubt = delimiter != ";" and ('"' if delimiter == "," else ",") not in chunk
         sample = self._splitter.convert(chunk, self._as_sample) if has_no_doubt else None
         if sample is not None and numbers.trim(sample.column(0)[-1:])[0].as_py():
-            kinds = set() if self._label is None else numbers.label_kinds(sample.column(1))
-            yield _Survey(position, len(sample), len(sample), {}, kinds)
+            yield _Survey(position, len(sample), len(sample), {}, self._kinds(sample.columns[-1]))
             return
         try:
             columns = self._splitter.split(chunk)
@@ -153,8 +158,10 @@ class _Csv(Reader):
             if filled_rows == rows:
                 break
         marks = numbers.decimal_marks(pa.concat_arrays([columns[i] for i in self._features]))
-        kinds = set() if self._label is None else numbers.label_kinds(columns[self._label])
-        yield _Survey(position, rows, filled_rows, marks, kinds)
+        yield _Survey(position, rows, filled_rows, marks, self._kinds(columns[self._label or 0]))
+
+    def _kinds(self, labels: pa.Array) -> set[str]:
+        return set() if self._label is None else numbers.label_kinds(labels, self._nulls)
 
     def _matrix(self, columns: list[pa.Array], rows: range) -> np.ndarray:
         # One conversion for all columns, since each call into Arrow has a fixed cost.
@@ -164,34 +171,38 @@ class _Csv(Reader):
             return divmod(int(np.argmax(mask.reshape(self.width, len(rows)).T)), self.width)
 
         try:
-            values, nulls = numbers.to_floats(joined, self._mark)
+            values, nulls = numbers.to_floats(joined, self._mark, self._nulls)
         except numbers.BadCells as bad:
             row, column = first(bad.mask)
             cell = columns[self._features[column]][row].as_py().strip()
             mark = "comma" if self._mark == "," else "point"
             reason = (
                 f"holds {quoted(cell)}, which is not a number with a decimal {mark} and no "
-                "separator of thousands. Correct it, or leave the column out with `columns`."
+                "separator of thousands. Correct it, leave the column out with `columns`, or state "
+                "`null_values`, `decimal` or `skip_rows` in a TextFormat."
             )
             raise self._refusal(rows[row], self._features[column], reason) from None
         if nulls is not None and nulls.any() and not self._fill:
             row, column = first(nulls)
-            raise self._refusal(rows[row], self._features[column], f"is null. {tables.NULL_ADVICE}")
+            reason = f"is null. {tables.NULL_ADVICE}"
+            if rows[row] == 0 and self._layout.names[0] == "#0":
+                reason += " If that row is the header, pass format=TextFormat(header=True)."
+            raise self._refusal(rows[row], self._features[column], reason)
         return np.ascontiguousarray(values.reshape(self.width, len(rows)).T)
 
     def _labels(self, column: pa.Array, rows: range) -> np.ndarray | None:
         if self._label is None:
             return None
-        is_text = self.label_dtype == np.object_
+        is_text, reason = self.label_dtype == np.object_, tables.NULL_LABEL
         if not is_text:
             column = numbers.trim(column)
-            bad, reason = numbers.is_null(column), tables.NULL_LABEL
+            bad = numbers.is_null(column, self._nulls)
         else:
             column = pc.utf8_trim_whitespace(cells.unquoted(column))
-            bad, reason = np.asarray(pc.equal(column, "")), tables.NULL_LABEL
+            bad = np.asarray(pc.is_in(column, pa.array(["", *self._nulls])))
             if not bad.any():
                 bad = np.asarray(pc.match_substring(column, "\N{REPLACEMENT CHARACTER}"))
-                reason = f"is not {self._encoding} text. Save the file as UTF-8."
+                reason = f"is not {self._encoding} text. State its `encoding` in a TextFormat."
         if bad.any():
             raise self._refusal(rows[int(np.argmax(bad))], self._label, reason)
         if self.label_dtype == np.float64:
@@ -206,23 +217,14 @@ def open_file(file: File, selection: Selection) -> Reader:
     return _Csv(file, selection)
 
 
-def _first_lines(text: TextIO) -> list[str]:
-    """Enough lines to get past a title, but only a few of a very wide table."""
-    lines, size = [], 0
-    while line := cells.read_line(text):
-        lines.append(line.removesuffix(cells.END_OF_FILE))
-        size += len(line)
-        if size > (2**16 if len(lines) >= 32 else 2**20) and len(lines) >= 8:
-            break
-    return lines
-
-
 def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int | None]:
     # A column that the caller chose is tried as numbers, so that an error can name its row.
     types = [
         pa.float64() if is_numeric or selection.columns else pa.string()
         for is_numeric in found.is_numeric
     ]
-    index = [i for i, name in enumerate(found.names) if _OLD_INDEX.fullmatch(name)]
-    index += [] if found.names[0] else [0]
+    # pandas and R leave an index unnamed. Read back and saved again, it is called "Unnamed: 0".
+    is_unnamed = [re.fullmatch(r"(Unnamed: [0-9.]+)?", name) is not None for name in found.names]
+    index = [*range([*is_unnamed, False].index(False))]
+    index += [i for i, name in enumerate(found.names) if re.fullmatch(r"Unnamed: 0[0-9.]*", name)]
     return tables.choose(found.names, types, selection, index)

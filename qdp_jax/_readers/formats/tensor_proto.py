@@ -9,7 +9,7 @@ import numpy as np
 
 from qdp_jax._readers.arrays import from_array
 from qdp_jax._readers.files import File
-from qdp_jax._readers.reader import Reader, Refusal, Selection
+from qdp_jax._readers.reader import Reader, Refusal, Selection, check_size
 
 SUFFIXES = (".pb",)
 
@@ -66,6 +66,9 @@ def open_file(file: File, selection: Selection) -> Reader:
         )
     shape = tuple(dim.size for dim in tensor.shape.dim)
     values = _values(tensor)
+    if values.size == 1 and not tensor.content and min(shape, default=0) > 0:
+        check_size(shape[0], math.prod(shape[1:]))
+        return from_array(np.broadcast_to(values, shape), selection)  # As a constant is written.
     if min(shape, default=0) < 0 or math.prod(shape) != values.size:
         raise Refusal(f"it declares the shape {shape}, but holds {values.size} values.")
     return from_array(values.reshape(shape), selection)

@@ -1,1 +1,1 @@
-"""Delimited text: where its table lies (`layout`), its cells (`cells`), and `numbers`."""
+"""Delimited text: its first lines (`records`), its `layout`, its `cells`, and `numbers`."""

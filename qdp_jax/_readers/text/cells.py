@@ -16,7 +16,6 @@ from qdp_jax._readers.files import File
 from qdp_jax._readers.reader import Refusal
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-END_OF_FILE = "\x1a"  # As DOS marks it.
 MAX_LINE = 2**28
 _MAX_QUOTED = 2**17  # The longest cell that Python's csv module takes.
 
@@ -29,7 +28,8 @@ class BadRow(Exception):
 
 
 def compression(file: File) -> str | None:
-    return COMPRESSIONS.get("." + file.path.lower().rpartition(".")[2])
+    ends = ("." + name.lower().rpartition(".")[2] for name in (file.suffix, file.path))
+    return next(filter(None, map(COMPRESSIONS.get, ends)), None)
 
 
 @contextlib.contextmanager
@@ -57,6 +57,22 @@ def read_line(text: TextIO) -> str:
     return line
 
 
+def skip_lines(text: TextIO, count: int) -> None:
+    while count and read_line(text):
+        count -= 1
+
+
+def first_lines(text: TextIO) -> list[str]:
+    """Enough lines to get past a title, but only a few of a very wide table."""
+    lines, size = [], 0
+    while line := read_line(text):
+        lines.append(_unmarked(line))
+        size += len(line)
+        if size > (2**16 if len(lines) >= 32 else 2**20) and len(lines) >= 8:
+            break
+    return lines
+
+
 def read_chunk(text: TextIO, size: int) -> str:
     """About `size` characters, ending with a line and outside quotes."""
     pieces = [text.read(size) + read_line(text)]
@@ -64,7 +80,12 @@ def read_chunk(text: TextIO, size: int) -> str:
     while is_quoted and extra < _MAX_QUOTED and (line := read_line(text)):
         pieces.append(line)
         is_quoted, extra = (is_quoted + line.count('"')) % 2, extra + len(line)
-    return "".join(pieces).removesuffix(END_OF_FILE)
+    return _unmarked("".join(pieces))
+
+
+def _unmarked(text: str) -> str:
+    """Without a byte order mark, and without the mark that DOS puts at the end of a file."""
+    return text.removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def unquoted(cells: pa.Array) -> pa.Array:
@@ -77,8 +98,8 @@ def unquoted(cells: pa.Array) -> pa.Array:
 
 
 class Splitter:
-    def __init__(self, delimiter: str, width: int) -> None:
-        self._delimiter, self._width = delimiter, width
+    def __init__(self, delimiter: str, width: int, has_comments: bool) -> None:
+        self._delimiter, self._width, self._has_comments = delimiter, width, has_comments
         self._names = list(map(str, range(width)))
         # With one column, an empty line is how a missing value is written.
         self._parse = pa.csv.ParseOptions(
@@ -94,6 +115,8 @@ class Splitter:
 
     def convert(self, chunk: str, conversion: pa.csv.ConvertOptions) -> pa.RecordBatch | None:
         """Some columns of a tidy chunk, or None if it is not tidy or a cell is not of its type."""
+        if self._has_comments and "#" in chunk and re.search("(?m)^# ", chunk):
+            return None
         data = chunk.encode()
         options = pa.csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
@@ -115,18 +138,19 @@ class Splitter:
         return self._split_untidy(chunk) if batch is None else batch.columns
 
     def _split_untidy(self, chunk: str) -> list[pa.Array]:
-        """Allows lines of spaces and delimiters at the ends of rows, and finds a ragged row."""
+        """Allows comments, lines of spaces and delimiters after rows, and finds a ragged row."""
         if '" ' in chunk:  # csv refuses spaces after a quoted cell. Those inside it must stay.
             ends, cell = f"{self._delimiter}\n", '"[^"]*(?:""[^"]*)*"'
             chunk = re.sub(rf"(?<![^{ends}])( *{cell})(?: +(?![^{ends}]))?", r"\1", chunk)
-        reader = csv.reader(
-            io.StringIO(chunk), delimiter=self._delimiter, skipinitialspace=True, strict=True
-        )
+        lines = io.StringIO(chunk).readlines()
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
         rows: list[list[str]] = []
         line, width = 0, self._width
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
+                if self._has_comments and lines[line].startswith("# "):
+                    pass
+                elif any(map(str.strip, cells)):
                     if len(cells) < width or any(map(str.strip, cells[width:])):
                         reason = f"is ragged: it has {len(cells)} cells, not {width}."
                         raise BadRow(len(rows), line, reason)

@@ -1,7 +1,7 @@
 """How numbers are spelt, and the values of cells. Arrow does the converting."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from qdp_jax._readers.reader import Refusal, quoted
 
-NULLS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+NULLS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?")
 _MINUS = "\N{MINUS SIGN}"
 _SIGN = f"[-+{_MINUS}]?"
 _EXPONENT = f"(?:[eE]{_SIGN}[0-9]+)?"
@@ -18,6 +18,7 @@ _DECIMAL = {
     ",": f"{_SIGN}[0-9]*,[0-9]+{_EXPONENT}",
 }
 _UNMARKED = f"{_SIGN}(?:[0-9]+{_EXPONENT}|(?i:nan|inf|infinity))"
+_PLAIN_NUMBER = re.compile(r"(?i)[-+]?(nan|inf|[0-9]+[.,]?[0-9]*(e[-+]?[0-9]+)?)")
 _SPREADSHEET_ERROR = "#[A-Z/0]+[!?]"
 _NUMBER = re.compile(
     "|".join([_UNMARKED, *_DECIMAL.values(), "(?i:true|false)", _SPREADSHEET_ERROR])
@@ -39,8 +40,8 @@ def trim(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim(cells, ' \t"\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}')
 
 
-def is_null(cells: pa.Array) -> np.ndarray:
-    return _mask(pc.is_in(cells, pa.array(NULLS)))
+def is_null(cells: pa.Array, stated: Collection[str]) -> np.ndarray:
+    return _mask(pc.is_in(cells, pa.array([*NULLS, *stated])))
 
 
 def decimal_marks(cells: pa.Array) -> dict[str, str | None]:
@@ -73,31 +74,36 @@ def choose_decimal_mark(found: Iterable[dict[str, str | None]], delimiter: str) 
         if mark != usual:
             raise Refusal(
                 f"{quoted(cell)} is ambiguous: {mark!r} could mark decimals or thousands, and no "
-                "other number tells. Save it with commas between cells, points before decimals "
-                "and no separators of thousands."
+                "other number tells. If it marks decimals, pass "
+                f"format=TextFormat(decimal={mark!r}). Otherwise save the file without it."
             )
     return usual
 
 
-def to_floats(cells: pa.Array, mark: str) -> tuple[np.ndarray, np.ndarray | None]:
+def to_floats(
+    cells: pa.Array, mark: str, stated: Collection[str] = ()
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The values of cells, nulls as 0, and which are null. Raises `BadCells` for anything else."""
-    if mark == ".":
+    if mark == "." and not stated:
         try:
             return pc.cast(cells, pa.float64()).to_numpy(), None
         except pa.ArrowInvalid:
             pass  # Some cell needs tidying, which most files are spared.
     cells = trim(cells)
-    nulls = is_null(cells)
+    nulls = is_null(cells, stated)
     cells = pc.if_else(nulls, "0", cells)
     for word, value in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(pc.ascii_lower(cells), word), value, cells)
     if not (valid := _matches(cells, f"{_UNMARKED}|{_DECIMAL[mark]}")).all():
         raise BadCells(~valid)
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-")
-    return pc.cast(cells, pa.float64()).to_numpy(), nulls
+    values = pc.cast(cells, pa.float64())
+    marked = [float(cell.replace(",", ".")) for cell in stated if _PLAIN_NUMBER.fullmatch(cell)]
+    nulls = nulls | _mask(pc.is_in(values, pa.array(marked, pa.float64())))
+    return np.where(nulls, 0, values), nulls
 
 
-def label_kinds(cells: pa.Array) -> set[str]:
+def label_kinds(cells: pa.Array, stated: Collection[str]) -> set[str]:
     """Which of "integer", "float", a decimal mark and "text" occur among cells."""
     cells = trim(cells)
     kinds = set()
@@ -107,7 +113,7 @@ def label_kinds(cells: pa.Array) -> set[str]:
         "float": _UNMARKED,
         **_DECIMAL,
     }
-    cells = cells.filter(~is_null(cells))
+    cells = cells.filter(~is_null(cells, stated))
     for kind, pattern in patterns.items():
         if (matching := _matches(cells, pattern)).any():
             kinds.add(kind)

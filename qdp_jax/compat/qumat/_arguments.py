@@ -47,7 +47,7 @@ def method(name: Any) -> str:
 
 
 def precision(name: Any, what: str = "precision") -> np.dtype:
-    if (dtype := _PRECISIONS.get(str(name).lower())) is None:
+    if (dtype := _PRECISIONS.get(str(name).strip().lower())) is None:
         raise QdpError(f"Unsupported {what} {name!r}. Use 'float32' or 'float64'.")
     return dtype
 

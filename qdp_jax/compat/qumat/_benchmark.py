@@ -84,8 +84,9 @@ class QdpBenchmark:
         self._warmup = n
         return self
 
-    def dtype(self, name: str) -> Self:
-        self._dtype = _arguments.precision(name, "dtype").name
+    def dtype(self, name: str | None = None, *, dtype: str | None = None) -> Self:
+        """The type of the host rows. `dtype` is Mahout's keyword for it."""
+        self._dtype = _arguments.precision(name if dtype is None else dtype, "dtype").name
         return self
 
     def backend(self, name: str) -> Self:

@@ -22,6 +22,11 @@ _WRONG_WIDTH = re.compile(r"values? a row|values for n qubits")
 _WRONG_TYPE = re.compile(r"takes real numbers|data must be numbers")
 
 
+def _is_too_large(reason: str) -> bool:
+    found = re.search(r"below ([\d,]+), got ([\d.e+]+)$", reason)
+    return found is not None and float(found[2]) >= int(found[1].replace(",", ""))
+
+
 def translated(error: Exception, method: str, width: int) -> Exception:
     """One of `FAILURES` as Mahout would raise it. `width` is that of the encoding's rows."""
     message = str(error)
@@ -33,6 +38,8 @@ def translated(error: Exception, method: str, width: int) -> Exception:
         return QdpMemoryError(message)
     if isinstance(error, InvalidRowError):
         fault = "has zero or non-finite norm" if method == "amplitude" else "has no valid state"
+        if method == "basis" and _is_too_large(error.reason):
+            fault = "has an index that exceeds state vector size"
         message = f"Sample {error.row} {fault}: {error.reason}. Fix or drop it."
     elif _WRONG_TYPE.search(message):
         message = f"Unsupported data type: use float64 or float32 for {method} encoding. {message}"

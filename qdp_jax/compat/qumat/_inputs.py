@@ -56,14 +56,17 @@ def columns_of(path: str) -> list[int] | None:
     from qdp_jax._readers.formats import arrow
 
     suffix = os.path.splitext(path)[1]
-    if formats.is_data(path) and not path.lower().endswith(arrow.SUFFIXES):
+    # Mahout's callers expect .txt, for one, to be refused.
+    usual, hdf5 = formats.searches(None)
+    is_data = path.lower().endswith(usual + hdf5)
+    if is_data and not path.lower().endswith(arrow.SUFFIXES):
         return None
-    is_unknown = suffix and not (formats.is_data(path) or "*" in suffix or os.path.isdir(path))
-    file = None if is_unknown else files.find(path, formats.is_data)[0]
-    if file is None or not formats.is_data(file.path):
+    is_unknown = suffix and not (is_data or "*" in suffix or os.path.isdir(path))
+    file = None if is_unknown else files.find(path, usual, hdf5)[0]
+    if file is None or not file.path.lower().endswith(usual + hdf5):
         raise QdpError(
             f"Unsupported file format: {path}. Unsupported file extension {suffix!r}; use "
-            ".parquet, .arrow, .feather, .ipc, .npy, .npz, .pt, .pth, .pb, .csv or .tsv."
+            ".parquet, .arrow, .feather, .ipc, .npy, .npz, .h5, .pt, .pth, .pb, .csv or .tsv."
         )
     if not file.path.lower().endswith(arrow.SUFFIXES):
         return None

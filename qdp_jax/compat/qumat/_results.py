@@ -10,7 +10,11 @@ from qdp_jax.compat.qumat._errors import QdpError
 
 
 class NativeQuantumTensor:
-    """A (rows, 2**n) batch of states that one DLPack consumer may take over, and then write to."""
+    """A (rows, 2**n) batch of states that one DLPack consumer may take over.
+
+    PyTorch and CuPy may then write to it. NumPy makes a read-only array of it, so copy that
+    to write.
+    """
 
     def __init__(
         self, dlpack_device: tuple[int, int], states: jax.Array, ready_for: Any = None
@@ -34,7 +38,7 @@ class NativeQuantumTensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        # An unversioned capsule, which every consumer takes, is never marked read-only.
+        # The capsule is unversioned, which every consumer takes.
         try:
             states, capsules = self._unclaimed.pop()
         except IndexError:

@@ -1,0 +1,110 @@
+"""Sources known by what they can do: Arrow streams, data sets, sliced and sparse arrays."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+
+from qdp_jax import read
+from tests.data.samples import matrix, wide_table, write
+
+X = matrix()
+Y = np.arange(len(X))
+
+
+class Stream:
+    """A table that has nothing but the protocol, and can be read once."""
+
+    def __init__(self, table):
+        self._reader = table.to_reader(5)
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self._reader.__arrow_c_stream__(requested_schema)
+
+
+def _duckdb(table):
+    return pytest.importorskip("duckdb").connect().from_arrow(table)
+
+
+TABLES = {
+    "stream": Stream,
+    "reader": lambda table: table.to_reader(5),
+    "dataset": pa.dataset.dataset,
+    "scanner": lambda table: pa.dataset.dataset(table).scanner(),
+    "polars": lambda table: pytest.importorskip("polars").from_arrow(table),
+    "duckdb": _duckdb,
+}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_tables_have_columns_labels_and_nulls(kind):
+    table = pa.table({"a": [1.5, None, 3], "y": ["u", "v", "w"], "b": [4, 5, 6]})
+    rows, labels = read(TABLES[kind](table), labels="y", nulls="fill_zero")
+    assert (rows.tolist(), labels.tolist()) == ([[1.5, 4], [0, 5], [3, 6]], ["u", "v", "w"])
+    with pytest.raises(ValueError, match="row 1 of column 'a' is null"):
+        read(TABLES[kind](table), columns="a")
+
+
+def test_a_partitioned_data_set_with_a_filter(tmp_path):
+    table = wide_table(X, part=Y // 12)
+    pq.write_to_dataset(table, tmp_path, ["part"], use_threads=False, row_group_size=5)
+    dataset = pa.dataset.dataset(tmp_path, partitioning="hive")
+    rows, labels = read(dataset, labels="part")
+    assert_array_equal(rows, X)
+    assert_array_equal(labels, Y // 12)
+    assert_array_equal(read(dataset.filter(pa.dataset.field("f0") > 0))[:, :3], X[X[:, 0] > 0])
+
+
+def test_categorical_labels_from_polars(tmp_path):
+    pl = pytest.importorskip("polars")
+    kinds = pl.Series(["cat", "dog", "cat"], dtype=pl.Categorical)
+    pl.DataFrame({"x": [1.0, 2, 3], "y": kinds}).write_ipc(tmp_path / "t.arrow")
+    assert read(tmp_path / "t.arrow", labels="y")[1].tolist() == ["cat", "dog", "cat"]
+
+
+@pytest.mark.parametrize("cell", [b"\x89PNG", {"bytes": b"\x89PNG", "path": "0.png"}])
+def test_a_column_of_images_is_said_to_hold_bytes(cell):
+    with pytest.raises(ValueError, match="'image' holds bytes, not numbers"):
+        read(pa.table({"image": [cell], "y": [1]}), columns="image")
+
+
+@pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_matrix", "lil_array"])
+def test_sparse_rows(form):
+    dense = np.where(X > 0, X, 0)
+    assert_array_equal(read(getattr(pytest.importorskip("scipy.sparse"), form)(dense)), dense)
+
+
+def test_a_zarr_array():
+    images = np.arange(60, dtype=np.uint8).reshape(5, 3, 4)
+    assert_array_equal(read(pytest.importorskip("zarr").array(images)), images.reshape(5, 12))
+
+
+def test_the_data_sets_of_hdf5_are_columns(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    names = [f"é{i}" for i in Y]
+    with h5py.File(path := tmp_path / "t.hdf5", "w") as file:
+        file.create_dataset("train/x", data=X, compression="gzip", chunks=(4, 3))
+        file["train/y"], file["names"] = Y, names
+        assert_array_equal(read(file["train/x"]), X)
+    with pytest.raises(ValueError, match=r"'names', 'train/x', 'train/y'\. Choose one"):
+        read(path)
+    rows, labels = read(path, columns="train/x", labels="names")
+    assert_array_equal(rows, X)
+    assert labels.tolist() == names
+
+
+def test_models_beside_the_data_are_passed_over(tmp_path):
+    write(tmp_path, "x.h5", -X)
+    assert_array_equal(read(tmp_path), -X)
+    write(tmp_path, "c.npy", X)
+    assert_array_equal(read(tmp_path), X)
+
+
+def test_a_url_says_that_it_is_decoded(tmp_path):
+    (folder := tmp_path / "t=10%3A00").mkdir()
+    path = write(folder, "c.npy", X)
+    with pytest.raises(FileNotFoundError, match="URLs are decoded"):
+        read(f"file://{path}")
+    assert_array_equal(read(path.as_uri()), X)
