@@ -1,8 +1,8 @@
 """Classical data to quantum state vectors in JAX."""
 
 from qdp_jax import _released
-from qdp_jax._eager.api import encode
-from qdp_jax._eager.job import InvalidRowError, estimate_memory
+from qdp_jax._core.errors import InvalidRowError
+from qdp_jax._eager.api import encode, estimate_memory
 from qdp_jax._encodings.api import (
     amplitude,
     angle,

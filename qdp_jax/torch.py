@@ -6,20 +6,21 @@ user has set a policy.
 
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from qdp_jax import _loader
 from qdp_jax._core import checks
+from qdp_jax._core.errors import InvalidRowError
+from qdp_jax._core.programs import compiled
 from qdp_jax._eager import from_device
-from qdp_jax._eager.api import as_rows
-from qdp_jax._eager.job import EncodingLike, InvalidRowError, Job, resolve
+from qdp_jax._eager.api import flat_rows, in_batch
+from qdp_jax._eager.job import Job, prepare
+from qdp_jax._encodings.registry import EncodingLike, resolve
 from qdp_jax._interop import tensors_in
 from qdp_jax._interop.tensors_out import to_torch
 
@@ -57,23 +58,24 @@ class Encoder(torch.nn.Module):
     ) -> None:
         super().__init__()
         # Resolved once, so that a mistake shows here and a function is not compiled at each batch.
-        self._function = resolve(encoding, num_qubits)
+        self._spec = resolve(encoding, num_qubits)
         self.encoding, self.num_qubits, self.dtype = encoding, num_qubits, dtype
         self.invalid = checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "encoding" and hasattr(self, name):
-            self._function = resolve(value, self.num_qubits)
+            self._spec = resolve(value, self.num_qubits)
         elif name == "num_qubits" and hasattr(self, name):
-            self._function = resolve(self.encoding, value)
+            self._spec = resolve(self.encoding, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_function"}
+        return {key: value for key, value in super().__getstate__().items() if key != "_spec"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_function", None)  # Version 0.1.0 saved it.
         super().__setstate__(state)
-        self._function = resolve(self.encoding, self.num_qubits)
+        self._spec = resolve(self.encoding, self.num_qubits)
 
     def extra_repr(self) -> str:
         names = "encoding", "num_qubits", "dtype", "invalid"
@@ -95,21 +97,15 @@ class Encoder(torch.nn.Module):
                 "PyTorch cannot trace or export an Encoder, whose work is done by JAX. Keep it "
                 "outside the traced model, or use torch.compile."
             )
-        function = self._function
-        rows = as_rows(tensors_in.expanded(x), function)
-        batch, width = rows.shape[:-1], rows.shape[-1]
+        rows, batch = flat_rows(tensors_in.expanded(x), self._spec)
         row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
         with tensors_in.x64_scope(row_dtype, dtype):
             options = {"num_qubits": self.num_qubits, "dtype": dtype, "invalid": self.invalid}
-            job = from_device.prepare(function, width, row_dtype, on_host=False, **options)
+            job = prepare(self._spec, rows.shape[1], row_dtype, on_host=False, **options)
         try:
-            (states,) = _Apply.apply(_States(job), rows.reshape(batch.numel(), width))
+            (states,) = _Apply.apply(_States(job), rows)
         except InvalidRowError as error:
-            # Under vmap, rows are numbered over axes that are hidden here.
-            if len(batch) < 2 or error.row >= batch.numel():
-                raise
-            index = tuple(map(int, np.unravel_index(error.row, batch)))
-            raise InvalidRowError(index, error.reason) from None
+            raise in_batch(error, batch) from None
         return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
 
 
@@ -135,18 +131,13 @@ class _Operation:
         raise NotImplementedError
 
     def run(self, *arrays: Any) -> Sequence[jax.Array]:
-        return _compiled(self, *arrays)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(operation: _Operation, *arrays: jax.Array) -> Sequence[jax.Array]:
-    return operation.trace(*arrays)
+        return compiled(type(self).trace, arrays[0].shape, self)(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
 class _States(_Operation):
     def trace(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return (self.job.states(*arrays),)
+        return (self.job.spec.of_rows(*arrays),)
 
     def run(self, *arrays: Any) -> Sequence[jax.Array]:
         return (from_device.encode_rows(arrays[0], self.job),)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-
 from qdp_jax.pallas_kernels.backend import cache, compiler
 from qdp_jax.pallas_kernels.backend.call import Call, real_type
 from qdp_jax.pallas_kernels.backend.printer import Printer

@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-
 from qdp_jax.pallas_kernels.backend.target import Target
 
 

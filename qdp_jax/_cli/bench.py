@@ -14,8 +14,7 @@ import numpy as np
 from qdp_jax._cli import options
 from qdp_jax._core import checks, memory
 from qdp_jax._eager.api import encode
-from qdp_jax._eager.job import NAMED, resolve
-from qdp_jax._encodings.spec import EncoderSpec
+from qdp_jax._encodings.registry import NAMED, resolve_name
 from qdp_jax._loader import Loader
 
 _ROUNDS = 5
@@ -64,7 +63,7 @@ def _time_files(arguments: argparse.Namespace) -> None:
 def _time_encoders(arguments: argparse.Namespace) -> None:
     qubits = checks.qubit_count(_DEFAULT_QUBITS if arguments.qubits is None else arguments.qubits)
     names = [arguments.encoding] if arguments.encoding else NAMED
-    plans = {name: resolve(name, qubits) for name in names}
+    specs = {name: resolve_name(name, qubits) for name in names}
     budget = _BATCH_BYTES.get(jax.default_backend(), _BATCH_BYTES["cpu"])
     rows = arguments.batch_size or max(1, budget // (8 << qubits))
     memory.require(rows * 16 << qubits, jax.local_devices()[0], "The states and their input")
@@ -73,16 +72,15 @@ def _time_encoders(arguments: argparse.Namespace) -> None:
         f"{'encoding':<10}{'device ms':>11}{'GB/s':>9}{'fill ms':>10}{'host ms':>10}{'rows/s':>14}"
     )
     rng = np.random.default_rng(0)
-    for name, plan in plans.items():
-        assert isinstance(plan, EncoderSpec)
+    for name, spec in specs.items():
         x: np.ndarray
-        if plan.encoding.row_axes == 0:
+        if spec.encoding.row_axes == 0:
             x = rng.integers(2**qubits, size=rows, dtype=np.int32)
         else:
-            x = rng.random((rows, plan.encoding.width(qubits)), np.float32) + np.float32(0.01)
+            x = rng.random((rows, spec.encoding.width(qubits)), np.float32) + np.float32(0.01)
         from_host = functools.partial(encode, x, qubits, name)
-        on_device = functools.partial(jax.jit(plan.__call__), jax.device_put(x))
-        expected = np.asarray(plan._replace(implementation="xla")(x[-1:]))
+        on_device = functools.partial(jax.jit(spec.__call__), jax.device_put(x))
+        expected = np.asarray(spec.replace(implementation="xla")(x[-1:]))
         for call in (from_host, on_device):
             if not np.linalg.norm(np.asarray(call()[-1:]) - expected) <= 1e-5:
                 raise RuntimeError(f"{name} disagrees with its plain-XLA form. Run qdp-jax doctor.")

@@ -10,8 +10,9 @@ import numpy as np
 import tqdm
 
 from qdp_jax._cli import options, output
-from qdp_jax._eager import from_files
-from qdp_jax._eager.job import InvalidRowError, Job
+from qdp_jax._core.errors import InvalidRowError
+from qdp_jax._eager import from_files, from_host
+from qdp_jax._eager.job import Job
 from qdp_jax._readers import Cutter, Source, threads
 
 _BATCH_BYTES = 64 << 20
@@ -92,7 +93,7 @@ def _batches(source: Source, job: Job, size: int) -> Generator[tuple[np.ndarray,
             count = min(size, source.num_rows - start)
             blocks = list(cutter.take(count))
             try:
-                states = from_files.encode_own(blocks, [range(count)], count, job, None)
+                states = from_host.encode_blocks(blocks, count, job, None)
             except InvalidRowError as error:
                 raise from_files.located(error, source, start + error.row) from None
             labels = [block.labels.copy() for block in blocks if block.labels is not None]

@@ -8,7 +8,7 @@ import numpy as np
 
 from qdp_jax._cli import options, output
 from qdp_jax._eager import from_files
-from qdp_jax._eager.job import resolve
+from qdp_jax._encodings.registry import resolve
 from qdp_jax._readers.source import Source, is_reordered
 from qdp_jax._similarity.fidelity import fidelity_kernel
 

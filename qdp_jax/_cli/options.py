@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import Any
 
-from qdp_jax._eager.job import NAMED
+from qdp_jax._encodings.registry import NAMED
 from qdp_jax._readers.reader import MAX_COLUMNS
 
 

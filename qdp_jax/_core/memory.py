@@ -1,4 +1,4 @@
-"""How much device memory an encoding needs, and whether it is there."""
+"""Whether a device has the memory that a result needs."""
 
 import functools
 import os
@@ -6,15 +6,8 @@ from typing import Any
 
 import jax
 
-from qdp_jax._encodings.families.base import EncodeOp
-
 # Results below this size are not worth the call that asks what is free.
 _ALWAYS_FITS = 64 << 20
-
-
-def bytes_needed(op: EncodeOp, rows: int, row_bytes: int) -> int:
-    """The states, the input and the kernels' temporaries."""
-    return rows * ((op.dtype.itemsize << op.qubits) + row_bytes + op.encoding.scratch_bytes(op))
 
 
 def free_bytes(device: Any) -> int | None:

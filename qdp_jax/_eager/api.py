@@ -9,12 +9,14 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from qdp_jax._core import checks
+from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager import from_device, from_files, from_host, torch_fast_path
-from qdp_jax._eager.job import EncodingLike, InvalidRowError, resolve
+from qdp_jax._eager.job import prepare
 from qdp_jax._encodings import placement
-from qdp_jax._encodings.spec import EncoderSpec, host_array
+from qdp_jax._encodings.registry import EncodingLike, resolve
+from qdp_jax._encodings.spec import Spec
 from qdp_jax._interop import tensors_in
-from qdp_jax._readers import Columns, Selection, is_file_or_table, vector_as_array
+from qdp_jax._readers import Block, Columns, Selection, is_file_or_table, vector_as_array
 
 
 def encode(
@@ -48,70 +50,83 @@ def encode(
         FileNotFoundError: If there is no such file.
         MemoryError: If the states cannot fit, before anything is allocated.
     """
-    given, options = data, (dtype, nulls, invalid, device)
-    key = torch_fast_path.key_of(data, jax.enable_x64.value, encoding, num_qubits, *options)
-    if columns is None and (states := torch_fast_path.repeat(key, data)) is not None:
-        return states
-    if checks.is_traced(data):
-        raise TypeError(from_device.TRACED)
-    data = vector_as_array(data, Selection.checked(None, nulls))
-    if is_file_or_table(data):
-        keywords: dict[str, Any] = {
-            "columns": columns,
-            "nulls": nulls,
-            "dtype": dtype,
-            "invalid": invalid,
-        }
-        opened = from_files.open_job(data, encoding, num_qubits, device=device, **keywords)
-        return from_files.encode_source(*opened, device)
-    if columns is not None:
-        raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
-    function = resolve(encoding, num_qubits)
-    is_borrowed, data = tensors_in.is_tensor(data), tensors_in.as_array(data)
-    on_host = not isinstance(data, jax.Array)
-    with tensors_in.x64_scope(None if on_host else data.dtype):
-        rows = as_rows(host_array(data) if on_host else data, function)
-        batch, width = rows.shape[:-1], rows.shape[-1]
-        count = math.prod(batch)
-        flat = rows if len(batch) == 1 else rows.reshape(count, width)
-    if isinstance(function, EncoderSpec) and function.out_sharding is not None and device is None:
-        device = placement.concrete(function.out_sharding)
-        function = function._replace(out_sharding=None)
-    wanted, device = device, placement.for_flat_rows(device, rows.ndim)
-    job = from_device.prepare(
-        function,
-        width,
-        rows.dtype,
-        num_qubits=num_qubits,
+    key = torch_fast_path.key_of(
+        data,
+        jax.enable_x64.value,
+        encoding,
+        num_qubits,
         dtype=dtype,
         invalid=invalid,
         device=device,
-        on_host=on_host,
     )
+    has_no_columns = columns is None and nulls in ("reject", "fill_zero")
+    if has_no_columns and (states := torch_fast_path.repeat(key, data)) is not None:
+        return states
+    if checks.is_traced(data):
+        raise TypeError(from_device.TRACED)
+    options: dict[str, Any] = {"num_qubits": num_qubits, "dtype": dtype, "invalid": invalid}
+    data = vector_as_array(data, Selection.checked(None, nulls))
+    if is_file_or_table(data):
+        source, job = from_files.open_job(
+            data, encoding, columns=columns, nulls=nulls, device=device, **options
+        )
+        return from_files.encode_source(source, job, device)
+    if columns is not None:
+        raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
+
+    spec, array = resolve(encoding, num_qubits), tensors_in.as_array(data)
+    on_host = isinstance(array, np.ndarray)
+    with tensors_in.x64_scope(None if on_host else array.dtype):
+        rows, batch = flat_rows(array, spec)
+    if spec.out_sharding is not None and device is None:
+        device, spec = placement.concrete(spec.out_sharding), spec.replace(out_sharding=None)
+    wanted, device = device, placement.for_flat_rows(device, len(batch) + 1)
+    job = prepare(spec, rows.shape[1], rows.dtype, device=device, on_host=on_host, **options)
     try:
         if on_host:
-            states = from_host.encode_blocks([flat], count, job, device)
+            own = from_host.own_rows(len(rows), job.destination(device))
+            blocks = [Block(span, rows[span.start : span.stop]) for span in own]
+            states = from_host.encode_blocks(blocks, len(rows), job, device)
         else:
-            states = from_device.encode_rows(flat, job, device, wait=is_borrowed)
+            states = from_device.encode_rows(rows, job, device, wait=tensors_in.is_tensor(data))
     except InvalidRowError as error:
-        if len(batch) > 1:
-            index = tuple(map(int, np.unravel_index(error.row, batch)))
-            raise InvalidRowError(index, error.reason) from None
-        raise
-    if key is not None and flat is data:
-        torch_fast_path.remember(key, given, job, flat, device)
+        raise in_batch(error, batch) from None
+    if key is not None and rows is array:
+        torch_fast_path.remember(key, data, job, rows, device)
     if len(batch) == 1:
         return states
     with job.scope():
         return placement.unflattened(states, (*batch, job.state_size), wanted)
 
 
-def as_rows(array: Any, function: Any) -> Any:
-    if not isinstance(function, EncoderSpec):
-        if array.ndim == 0:
-            raise ValueError("The data needs an axis of features, got a scalar. Pass [x].")
-        return array
+def flat_rows(array: Any, spec: Spec) -> tuple[Any, tuple[int, ...]]:
+    """An array or tensor as (rows, width), and the batch axes that its rows stand for."""
     # A column of indices is a batch of them.
-    if function.encoding.row_axes == 0 and array.ndim == 2 and array.shape[1] == 1:
-        return array
-    return function.encoding.as_rows(array)
+    is_column = array.ndim == 2 and array.shape[1] == 1 and spec.row_axes == 0
+    rows = array if is_column else spec.as_rows(array)
+    batch = tuple(rows.shape[:-1])
+    return rows if len(batch) == 1 else rows.reshape(math.prod(batch), rows.shape[-1]), batch
+
+
+def in_batch(error: InvalidRowError, batch: tuple[int, ...]) -> InvalidRowError:
+    """The error for one of `flat_rows`, with the index that the row has in the caller's array."""
+    # Under PyTorch's vmap, rows are numbered over axes that are hidden here.
+    if len(batch) < 2 or error.row >= math.prod(batch):
+        return error
+    return InvalidRowError(tuple(map(int, np.unravel_index(error.row, batch))), error.reason)
+
+
+def estimate_memory(
+    encoding: EncodingLike, num_qubits: int, batch_size: int, *, dtype: DTypeLike | None = None
+) -> int:
+    """The device memory, in bytes, that encoding one batch takes on a GPU.
+
+    It counts the states, the widest real input rows that make them, and the kernels' temporaries.
+    For a function that is not a built-in or a preset, it counts the states alone.
+    """
+    qubits = checks.qubit_count(checks.whole_number("num_qubits", num_qubits))
+    rows = checks.whole_number("batch_size", batch_size, 0)
+    spec = resolve(encoding, qubits)
+    # Nothing is computed, so a 64-bit type needs no flag.
+    with jax.enable_x64(True):
+        return (spec if dtype is None else spec.replace(dtype=dtype)).batch_bytes(rows, qubits)

@@ -1,153 +1,87 @@
-"""Hears of invalid rows from inside the compiled call that encodes them.
-
-Its last kernel stores their number in pinned memory. As a second result, the number would come
-through threads that take longer to wake than a small batch takes to encode; a copy queued behind
-the kernels takes up to a quarter of the call on a busy host.
-"""
+"""The search for the first invalid row, which is part of the call that makes the states."""
 
 import collections
-import ctypes
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._core import backends, jax_internals
+from qdp_jax._core.errors import InvalidRowError
+from qdp_jax._core.programs import compiled
 from qdp_jax._eager.job import Job
-from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax._interop import tensors_in, tensors_out
-from qdp_jax._upload import native, slots
-from qdp_jax.pallas_kernels.backend.target import Target
-
-# Starts to encode rows on its device. The reply must be taken before the states are used.
-Encoder = Callable[[jax.Array], tuple[jax.Array, "PinnedFlag"]]
-_BLANK = -2
+from qdp_jax._upload.slots import read_scalar
 
 
-class PinnedFlag:
-    """A pinned word, and a device array over it. One that is not taken is never used again."""
-
-    def __init__(self, device: jax.Device) -> None:
-        library, slot, address = native.library(), slots.acquire(device), ctypes.c_void_p()
-        native.check(library.qdp_pin_word(slot.address, ctypes.byref(address)))
-        place = slot.array.__dlpack_device__()  # type: ignore[attr-defined]
-        slots.release(slot, device)
-        self._word = (ctypes.c_int32 * 1).from_address(address.value or 0)
-        self._free = _free[device]
-        capsule = tensors_out.placed_capsule(np.ctypeslib.as_array(self._word)[None], place)
-        with slots.eagerly_on(device):
-            array = jax_internals.array_from_capsule(capsule, device, None)
-            self.note = jax_internals.uncommitted(array)
-
-    @staticmethod
-    def blank(device: jax.Device) -> "PinnedFlag":
-        try:
-            # Deleting all of `jax.live_arrays()` is a common way to free memory.
-            while (reply := _free[device].pop()).note.is_deleted():
-                pass
-        except IndexError:
-            reply = PinnedFlag(device)
-        reply._word[0] = _BLANK
-        return reply
-
-    def take(self, states: Any) -> int:
-        """Waits until the call's `states` are finished. Returns the first invalid row, or -1."""
-        number = self._word[0]
-        if number == _BLANK:
-            number = -1 if isinstance(states, jax.core.Tracer) else self._awaited(states)
-        self._free.append(self)
-        return number
-
-    def _awaited(self, states: Any) -> int:
-        watch = native.library().qdp_watch_word
-        while (number := watch(self._word, _BLANK, native.POLL_MILLISECONDS)) == _BLANK:
-            if states.is_ready():
-                states.block_until_ready()  # Raises what stopped the call.
-                if self._word[0] == _BLANK:
-                    raise RuntimeError("A kernel's store to pinned memory did not reach the host.")
-        return number
+def first_invalid(is_opaque: bool, states: jax.Array) -> jax.Array:
+    """The index of the first invalid row, or -1. Traceable."""
+    # A built-in encoding fills all of an invalid row, so one amplitude tells.
+    is_split = jax.typeof(states).sharding.spec[-1] is not None
+    bad = ~jnp.isfinite(states if is_opaque or is_split else states[:, :1]).all(1)
+    if bad.size == 0:
+        return jnp.int32(-1)
+    if bad.size >= 1 << 31:
+        raise ValueError(f"Rows are counted in 32 bits, got {bad.size:,}. Split the batch.")
+    # As an unsigned number −1 is the largest, so this takes a single reduction.
+    number = jnp.arange(bad.size, dtype=jnp.uint32)
+    return jnp.min(jnp.where(bad, number, np.uint32(2**32 - 1))).astype(jnp.int32)
 
 
-_free: dict[jax.Device, list[PinnedFlag]] = collections.defaultdict(list)
+def encode_and_search(job: Job, rows: jax.Array, *constants: Any) -> tuple[jax.Array, Any]:
+    """The states and, if invalid rows raise, `first_invalid`. Call it under jit."""
+    states = job.spec.of_rows(rows, *constants)
+    return states, first_invalid(job.spec.is_opaque, states) if job.raises else None
 
 
-def can_serve(job: Job, device: jax.Device) -> bool:
-    """Whether the job, given rows on this device, is sure to run there, and can reply."""
-    return (
-        isinstance(job.function, EncoderSpec)
-        and job.function.out_sharding is None
-        and job.function.implementation in (None, "pallas")
-        and device.platform == "gpu"
-        and slots.handlers_run(device)
-        and _replies_arrive(device)
-    )
+def run(job: Job, rows: Any) -> tuple[jax.Array, Any]:
+    """`encode_and_search`, as one compiled call."""
+    with job.scope():
+        traced, constants = job.traced(rows)
+        return compiled(encode_and_search, rows.shape, traced)(rows, *constants)
 
 
-def can_encode(job: Job, rows: Any) -> bool:
-    """Whether `encoder` takes these rows."""
-    return (
-        isinstance(rows, jax.Array)
-        and isinstance(rows.device, jax.Device)
-        and jax.typeof(rows).sharding.mesh.empty
-        and rows.committed
-        and rows.size > 0
-        and can_serve(job, rows.device)
-    )
+def error(job: Job, first: int, blocks: Sequence[np.ndarray], offset: int) -> InvalidRowError:
+    """The error for a row of consecutive host blocks, which begin with row number `first`."""
+    number = first + offset
+    for block in blocks:
+        if offset < len(block):
+            break
+        offset -= len(block)
+    return InvalidRowError(number, job.spec.fault(block[offset]))
 
 
-def _target(device: jax.Device) -> Target | None:
-    platform = "rocm" if device in tensors_in.devices("rocm") else "cuda"
-    return backends.target(None, platform, device)
+class PendingChecks:
+    """Searches whose results are read later, when that no longer makes the device wait.
+
+    Each keeps its host rows, to describe an invalid one.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._error: InvalidRowError | None = None
+        self.pending: collections.deque[tuple[jax.Array, int, Any]] = collections.deque()
+
+    def add(self, found: jax.Array | None, first: int, blocks: Sequence[np.ndarray]) -> None:
+        if found is not None:
+            self.pending.append((found, first, blocks))
+
+    def read(self, keep: int = 0) -> InvalidRowError | None:
+        """Waits for all but the last `keep` searches. Returns the first error so far."""
+        while len(self.pending) > keep:
+            found, first, blocks = self.pending.popleft()
+            if self._error is None and (offset := read_scalar(found)) >= 0:
+                self._error = error(self._job, first, blocks, offset)
+        return self._error
+
+    def raise_any(self, keep: int = 0) -> None:
+        if (problem := self.read(keep)) is not None:
+            raise problem
 
 
-@functools.cache
-def _replies_arrive(device: jax.Device) -> bool:
-    """Tries one, since neither XLA nor DLPack promises it. If it fails, the user is told."""
-    if (target := _target(device)) is None:
-        return False
-    from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
-
-    @jax.jit
-    def second_row_invalid(note: jax.Array) -> jax.Array:
-        return with_invalid_flag(jnp.array([[1], [np.nan]], np.float32), note, None, target)
-
-    try:
-        reply = PinnedFlag.blank(device)
-        with slots.eagerly_on(device), jax.disable_jit(False):
-            if (number := reply.take(second_row_invalid(reply.note))) != 1:
-                raise RuntimeError(f"It said row {number} for row 1.")
-    except RuntimeError as error:
-        slots.warn_once(
-            "qdp_jax cannot hear of invalid rows through pinned memory, so small batches take "
-            f"longer: {str(error).splitlines()[0]}"
-        )
-        return False
-    return True
-
-
-def states_with_reply(job: Job, device: jax.Device, rows: jax.Array, note: jax.Array) -> jax.Array:
-    """Call it under jit, with the note of a blank `PinnedFlag`."""
-    from qdp_jax.pallas_kernels.invalid_flag import MAX_SEARCHED, with_invalid_flag
-
-    states, known, target = job.states(rows), None, _target(device)
-    assert target is not None
-    if not job.raises:
-        known = jnp.int32(-1)
-    elif len(states) > MAX_SEARCHED:
-        known = job.first_invalid(states)
-    return with_invalid_flag(states, note, known, target)
-
-
-@functools.lru_cache(256)
-def encoder(job: Job, device: jax.Device) -> Encoder:
-    encode_and_reply = jax.jit(functools.partial(states_with_reply, job, device))
-
-    def encode(rows: jax.Array) -> tuple[jax.Array, PinnedFlag]:
-        reply = PinnedFlag.blank(device)
-        with job.scope():
-            return encode_and_reply(rows, reply.note), reply
-
-    return encode
+def raise_everywhere(number: int, own: InvalidRowError | None) -> None:
+    """All processes must raise together, or the rest would hang. Only one knows the reason."""
+    if own is not None and own.row == number:
+        raise own
+    if number >= 0:
+        raise InvalidRowError(number, "the process that holds it says why")

@@ -14,16 +14,18 @@ import jax
 
 from qdp_jax._core import memory
 from qdp_jax._core.jax_internals import array_from_capsule
-from qdp_jax._eager import invalid_rows
+from qdp_jax._eager import pinned_flag
 from qdp_jax._eager.job import Job
 from qdp_jax._interop import tensors_in
 
 _MAX_REMEMBERED = 256
 # Each call's encoder and device, and the bytes that it needs.
-_remembered: dict[Any, tuple[invalid_rows.Encoder, jax.Device, int]] = {}
+_remembered: dict[Any, tuple[pinned_flag.Encoder, jax.Device, int]] = {}
 
 
-def key_of(data: Any, x64: bool, encoding: Any, num_qubits: Any, *keywords: Any) -> Any:
+def key_of(
+    data: Any, x64: bool, encoding: Any, num_qubits: Any, *, dtype: Any, invalid: Any, device: Any
+) -> Any:
     """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
     if (
         tensors_in.is_torch(data)
@@ -36,7 +38,7 @@ def key_of(data: Any, x64: bool, encoding: Any, num_qubits: Any, *keywords: Any)
     ):
         # The type tells 1 from 1.0 and True.
         form = shape, data.dtype, data.get_device()
-        return form, x64, encoding, num_qubits, type(num_qubits), keywords
+        return form, x64, encoding, num_qubits, type(num_qubits), dtype, invalid, device
     return None
 
 
@@ -61,29 +63,30 @@ def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None =
         return None
     # A remembered array cannot be made to wait for the tensor, so this thread does.
     stream.synchronize()
-    states, reply = encode(rows)
+    states, flag = encode(rows)
     try:
         if isinstance(states, jax.core.Tracer):
             return None
         result = states if wrap is None else wrap(states, stream)
     finally:
-        first_invalid = reply.take(states)
+        first_invalid = flag.take(states)
     return result if first_invalid < 0 else None
 
 
 def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
-    """Notes that the call came to encoding `rows`, the imported tensor, on `device`."""
+    """Records that the call came to encoding `rows`, the imported tensor, on `device`."""
     if (
         _is_hashable(key)
-        and invalid_rows.can_encode(job, rows)
+        and pinned_flag.can_encode(job, rows)
         and device in (None, rows.device)
         and rows.dtype == job.row_dtype
+        and job.row_counts.size(len(rows)) == len(rows)
         and rows.unsafe_buffer_pointer() == tensor.data_ptr()
     ):
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        encode = invalid_rows.encoder(job, rows.device)
-        _remembered[key] = encode, rows.device, len(rows) * job.bytes_a_state
+        encode = pinned_flag.encoder(job, rows.device, len(rows))
+        _remembered[key] = encode, rows.device, len(rows) * job.state_bytes
 
 
 def _is_hashable(key: Any) -> bool:

@@ -1,6 +1,7 @@
 """The pure encoders. All work under jit, vmap, jvp, grad and sharding."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -11,8 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from qdp_jax._core import checks
 from qdp_jax._encodings import builtin
+from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.families.normalise import Normalise
-from qdp_jax._encodings.spec import EncoderSpec, as_array, register_encoder
+from qdp_jax._encodings.registry import register_encoder
+from qdp_jax._encodings.spec import EncoderSpec
 
 Order = Literal["little", "big"]
 Invalid = Literal["nan", "zero"]
@@ -24,7 +27,26 @@ def _order(order: Any) -> str:
     return checks.one_of("order", order, ("little", "big"))
 
 
-@register_encoder
+def _amplitude(num_qubits: int | None) -> Normalise:
+    return Normalise(checks.optional_qubits(num_qubits))
+
+
+def _basis(num_qubits: int) -> builtin.Basis:
+    return builtin.Basis(num_qubits=checks.whole_number("num_qubits", num_qubits))
+
+
+def _ordered(kind: Callable[..., Encoding], **options: Any) -> Callable[[Order], Encoding]:
+    return lambda order: kind(_order(order), **options)
+
+
+_angle = _ordered(builtin.AngleEncoding)
+_phase = _ordered(builtin.Phase)
+_iqp = _ordered(builtin.Iqp, final_hadamard=True)
+_iqp_z = _ordered(builtin.IqpZ)
+_product_state = _ordered(builtin.ProductState)
+
+
+@register_encoder(_amplitude, named=True)
 def amplitude(
     x: ArrayLike,
     num_qubits: int | None = None,
@@ -47,13 +69,12 @@ def amplitude(
             splits the last axis spreads each state over devices.
 
     Returns:
-        EncodeOp, (..., 2**n).
+        States, (..., 2**n).
     """
-    encoding = Normalise(checks.optional_qubits(num_qubits))
-    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(_amplitude(num_qubits), dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+@register_encoder(_angle, named=True)
 def angle(
     x: ArrayLike,
     *,
@@ -68,11 +89,27 @@ def angle(
     With `order="little"` feature k is bit k of the index, as in Qiskit and Mahout; with "big",
     feature 0 is the highest bit, as in PennyLane. The other keywords are `amplitude`'s.
     """
-    encoding = builtin.AngleEncoding(_order(order))
-    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(_angle(order), dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+@register_encoder(_basis, named=True)
+def basis(
+    index: ArrayLike,
+    num_qubits: int,
+    *,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """Encodes indices of shape (...) as one-hot states, (..., 2**num_qubits).
+
+    An index that is fractional or out of range is an invalid row. Keywords are `amplitude`'s.
+    """
+    return EncoderSpec(_basis(num_qubits), dtype, invalid, implementation, out_sharding)(index)
+
+
+@register_encoder(_phase, named=True)
 def phase(
     x: ArrayLike,
     *,
@@ -83,26 +120,10 @@ def phase(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """Encodes (..., n) angles as the product of (1, e^(i x_k)) / √2. Keywords are `angle`'s."""
-    return EncoderSpec(builtin.Phase(_order(order)), dtype, invalid, implementation, out_sharding)(
-        x
-    )
+    return EncoderSpec(_phase(order), dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
-def iqp_z(
-    x: ArrayLike,
-    *,
-    order: Order = "little",
-    dtype: DTypeLike | None = None,
-    invalid: Invalid = "nan",
-    implementation: Implementation = None,
-    out_sharding: OutSharding = None,
-) -> jax.Array:
-    """`iqp` with no pair terms: the product of (1 + e^(i x_k), 1 − e^(i x_k)) / 2."""
-    return EncoderSpec(builtin.IqpZ(_order(order)), dtype, invalid, implementation, out_sharding)(x)
-
-
-@register_encoder
+@register_encoder(_iqp, named=True)
 def iqp(
     x: ArrayLike,
     *,
@@ -117,29 +138,24 @@ def iqp(
     A row holds the n values a, then J in the order (0,1), (0,2), …, (1,2), …. Keywords are
     `angle`'s.
     """
-    encoding = builtin.Iqp(_order(order), final_hadamard=True)
-    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(_iqp(order), dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
-def basis(
-    index: ArrayLike,
-    num_qubits: int,
+@register_encoder(_iqp_z, named=True)
+def iqp_z(
+    x: ArrayLike,
     *,
+    order: Order = "little",
     dtype: DTypeLike | None = None,
     invalid: Invalid = "nan",
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Encodes indices of shape (...) as one-hot states, (..., 2**num_qubits).
-
-    An index that is fractional or out of range is an invalid row. Keywords are `amplitude`'s.
-    """
-    encoding = builtin.Basis(num_qubits=checks.whole_number("num_qubits", num_qubits))
-    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(index)
+    """`iqp` with no pair terms: the product of (1 + e^(i x_k), 1 − e^(i x_k)) / 2."""
+    return EncoderSpec(_iqp_z(order), dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+@register_encoder(_product_state)
 def product_state(
     qubits: ArrayLike,
     *,
@@ -153,8 +169,7 @@ def product_state(
 
     Keywords are `angle`'s.
     """
-    encoding = builtin.ProductState(_order(order))
-    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(qubits)
+    return EncoderSpec(_product_state(order), dtype, invalid, implementation, out_sharding)(qubits)
 
 
 def diagonal_state(
@@ -184,7 +199,7 @@ def diagonal_state(
     encoding = builtin.DiagonalState(
         _order(order), checks.whole_number("repeats", repeats, 1), bool(final_hadamard)
     )
-    terms = [as_array(x, encoding) for x in (offset, single, pair)]
+    terms = [EncoderSpec(encoding).as_array(x) for x in (offset, single, pair)]
     # As in JAX's own functions, a Python offset has no say in the type of the result.
     typed = terms[1:] if type(offset) in (int, float) else terms
     if dtype is None:

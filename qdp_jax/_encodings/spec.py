@@ -1,10 +1,10 @@
-"""From an encoder's arguments to its states: every check happens here, once."""
+"""An encoding with its options, as every entry point sees it. Its checks happen here, once."""
 
-import functools
-import inspect
+import abc
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,136 @@ from jax.sharding import Sharding
 from qdp_jax._core import checks
 from qdp_jax._core.backends import IMPLEMENTATIONS
 from qdp_jax._core.narrowing import Narrowing, narrow
+from qdp_jax._core.programs import compiled
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
+from qdp_jax._interop import tensors_in
 from qdp_jax.pallas_kernels.arithmetic import turns
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 # The types that kernels load as they are, by the bytes they save.
 _LOADABLE = {np.dtype(name) for name in "?bBhHiIqQefdFD"} | {np.dtype(jnp.bfloat16)}
 
 
-class EncoderSpec(NamedTuple):
-    """An encoding and the keywords that all encoders share."""
+class Layout(NamedTuple):
+    """The rows and the states of one encoding, on the device.
+
+    Attributes:
+        narrowing: How host rows become `row_dtype`.
+        state_bytes: What one state takes, with the kernels' temporaries.
+    """
+
+    narrowing: Narrowing
+    row_dtype: np.dtype
+    state_size: int
+    dtype: np.dtype
+    state_bytes: int
+
+
+class Spec(abc.ABC):
+    """What `registry.resolve` makes of any `encoding`. Subclasses are frozen dataclasses.
+
+    Attributes:
+        encoding: The description of its mathematics, or None for a user's function.
+    """
+
+    encoding: Encoding | None
+    dtype: Any
+    invalid: str
+    implementation: str | None
+    out_sharding: Any
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it may do anything: mix rows, move them, or leave part of a bad row finite."""
+        return self.encoding is None
+
+    @property
+    def row_axes(self) -> int:
+        """How many trailing axes of the data make one row."""
+        return 1 if self.encoding is None else self.encoding.row_axes
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def as_array(self, data: Any) -> Any:
+        """A pure function's argument as an array that the caller is free to overwrite."""
+        return self.owned(tensors_in.as_array(data), tensors_in.is_tensor(data))
+
+    def owned(self, array: Any, is_borrowed: bool) -> Any:
+        """An array in a type that JAX has at present, in memory that no one else writes to."""
+        if isinstance(array, jax.Array) and not is_borrowed:
+            return array
+        narrows = checks.is_wide(array.dtype) and not jax.config.read("jax_enable_x64")
+        if isinstance(array, jax.Array) and not narrows:
+            with jax.core.eval_context():
+                return jnp.copy(array).block_until_ready()
+        array = np.asarray(array)
+        # A copy either way, since JAX may share a NumPy array and read it later.
+        return self._narrowed(array) if narrows else array.astype(checks.native(array.dtype))
+
+    def fault(self, row: np.ndarray) -> str:
+        """Why a row has no state, given its values as the user has them."""
+        if (broken := np.flatnonzero(~np.isfinite(row))).size:
+            return f"values must be finite, got {row[broken[0]]} in column {broken[0]}"
+        if self.encoding is None:
+            return "the encoding gave it NaN or infinite amplitudes"
+        return self.encoding.fault(row)
+
+    def traced(self, rows: Any, differentiable: bool = False) -> tuple[Self, Sequence[Any]]:
+        """A spec that can key compiled code for rows like these, and its `of_rows`' constants."""
+        return self, ()
+
+    def check_states(self, states: jax.Array) -> None:  # noqa: B027
+        """Warns if these results of the encoding, which lie on one device, are not states."""
+
+    @abc.abstractmethod
+    def as_rows(self, x: Any) -> Any:
+        """The data, an array or a tensor, as (..., width)."""
+
+    @abc.abstractmethod
+    def layout(
+        self, width: int, input_dtype: np.dtype, num_qubits: int | None, on_host: bool
+    ) -> Layout:
+        """Checks the options against (rows, width) input, and the states against `num_qubits`."""
+
+    @abc.abstractmethod
+    def of_rows(self, rows: jax.Array, *constants: jax.Array) -> jax.Array:
+        """The states of (..., width) rows. Call it under jit."""
+
+    @abc.abstractmethod
+    def batch_bytes(self, rows: int, qubits: int) -> int:
+        """The device memory that a batch of states takes, as far as that can be known."""
+
+    @abc.abstractmethod
+    def _narrowed(self, array: np.ndarray) -> np.ndarray:
+        """64-bit host values as new 32-bit ones."""
+
+
+def other_size(num_qubits: int, made: str, width: int, advice: str) -> ValueError:
+    return ValueError(
+        f"`num_qubits` is {num_qubits}, but the encoding makes {made} from rows of {width} values. "
+        f"{advice}"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderSpec(Spec):
+    """A built-in encoding or a preset, and the keywords that all encoders share."""
 
     encoding: Encoding
     dtype: Any = None
     invalid: str = "nan"
     implementation: str | None = None
     out_sharding: Any = None
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = x if isinstance(x, jax.Array) else self.as_array(x)
+        if isinstance(x, jax.core.Tracer):
+            return _encode_inline(self, x)
+        return compiled(_encode, x.shape, self)(x)
+
+    def as_rows(self, x: Any) -> Any:
+        return self.encoding.as_rows(x)
 
     def qubits(self, width: int, input_dtype: np.dtype) -> int:
         """Checks the rows' width and type, though not the size of their states."""
@@ -45,7 +158,7 @@ class EncoderSpec(NamedTuple):
             )
         return self.encoding.qubits(width)
 
-    def states(self, width: int, input_dtype: np.dtype, devices: int = 1) -> EncodeOp:
+    def operation(self, width: int, input_dtype: np.dtype, devices: int = 1) -> EncodeOp:
         """The checked operation, for states that are each spread over `devices`."""
         qubits = checks.qubit_count(self.qubits(width, input_dtype), devices)
         is_real = self.encoding.is_real(input_dtype)
@@ -57,27 +170,54 @@ class EncoderSpec(NamedTuple):
             checks.one_of("implementation", self.implementation, IMPLEMENTATIONS),
         )
 
-    def __call__(self, x: Any) -> jax.Array:
-        if x is _QUERY:
-            return self  # type: ignore[return-value]
-        if not isinstance(x, jax.Array):
-            x = as_array(x, self.encoding)
-        return _encode(x, self)
+    def layout(
+        self, width: int, input_dtype: np.dtype, num_qubits: int | None, on_host: bool
+    ) -> Layout:
+        # Before the size of the states is checked, which a row of the wrong width may also fail.
+        if num_qubits is not None and (made := self.qubits(width, input_dtype)) != num_qubits:
+            expected = self.encoding.width(checks.qubit_count(num_qubits, 1 << 33))
+            advice = f"It expects {expected} values a row for those."
+            raise other_size(num_qubits, f"{made} qubits", width, advice)
+        op = self.operation(width, input_dtype, placement.pieces(self.out_sharding, 2))
+        rows = Narrowing.CAST, input_dtype
+        narrows = checks.is_wide(input_dtype) and not checks.is_wide(op.dtype)
+        if on_host and narrows and not self.encoding.needs_64_bits:
+            rows = self._narrowing(input_dtype)
+        state_bytes = (op.dtype.itemsize << op.qubits) + self.encoding.scratch_bytes(op)
+        return Layout(*rows, 1 << op.qubits, op.dtype, state_bytes)
 
-    def of_rows(self, rows: jax.Array) -> jax.Array:
-        """The states of (..., width) rows. Call it under jit."""
+    def of_rows(self, rows: jax.Array, *constants: jax.Array) -> jax.Array:
         if rows.dtype not in _LOADABLE:
             checks.numeric(rows.dtype)
             rows = rows.astype(np.float32)
         sharding: Sharding | None = placement.resolved(self.out_sharding)
-        op = self.states(rows.shape[-1], rows.dtype, placement.pieces(sharding, rows.ndim))
+        op = self.operation(rows.shape[-1], rows.dtype, placement.pieces(sharding, rows.ndim))
         rows = with_angles_kept(rows, self.encoding, op.dtype)
         return op(rows) if sharding is None else placement.placed(op, rows, sharding)
 
+    def batch_bytes(self, rows: int, qubits: int) -> int:
+        width = self.encoding.width(qubits)
+        layout = self.replace(out_sharding=None).layout(width, np.dtype(np.float32), qubits, True)
+        return rows * (layout.state_bytes + width * jnp.finfo(layout.dtype).dtype.itemsize)
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
-def _encode(x: jax.Array, plan: EncoderSpec) -> jax.Array:
-    return plan.of_rows(plan.encoding.as_rows(x))
+    def _narrowing(self, dtype: np.dtype) -> tuple[Narrowing, np.dtype]:
+        """How host values of a 64-bit type best become 32-bit ones."""
+        narrowing = self.encoding.narrowing
+        if narrowing is Narrowing.CHECK_INDEX:
+            return narrowing, np.dtype(np.int32)
+        return narrowing, np.dtype(np.complex64 if checks.is_complex(dtype) else np.float32)
+
+    def _narrowed(self, array: np.ndarray) -> np.ndarray:
+        if checks.is_complex(array.dtype) and not self.encoding.accepts_complex:
+            return array.astype(np.complex128)  # For `qubits` to refuse.
+        return narrow(array, *self._narrowing(array.dtype)).reshape(array.shape)
+
+
+def _encode(spec: EncoderSpec, x: jax.Array) -> jax.Array:
+    return spec.of_rows(spec.as_rows(x))
+
+
+_encode_inline = jax.jit(_encode, static_argnums=0, inline=True)
 
 
 def with_angles_kept(rows: jax.Array, encoding: Encoding, state_dtype: np.dtype) -> jax.Array:
@@ -88,91 +228,3 @@ def with_angles_kept(rows: jax.Array, encoding: Encoding, state_dtype: np.dtype)
     reduced = turns.of_integers(rows).astype(np.float32) * (math.pi / 2**31)
     rounded = rows.astype(np.float32)
     return jnp.where(jnp.abs(rounded) < 2**24, rounded, reduced)
-
-
-def host_narrowing(encoding: Encoding, dtype: np.dtype) -> tuple[Narrowing, np.dtype]:
-    """How host values of a 64-bit type best become 32-bit ones."""
-    if encoding.narrowing is Narrowing.CHECK_INDEX:
-        return encoding.narrowing, np.dtype(np.int32)
-    return encoding.narrowing, np.dtype(np.complex64 if checks.is_complex(dtype) else np.float32)
-
-
-def host_array(data: Any) -> np.ndarray:
-    """Lists, scalars and array-likes as a NumPy array of numbers."""
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ValueError(f"Rows must all have the same length: {error}") from None
-    if array.dtype == object and all(type(value) in (int, float) for value in array.flat):
-        # Python integers too large for int64.
-        array = array.astype(np.float64)
-    if np.ma.is_masked(data):
-        raise ValueError("The data has masked values. Fill them first, with `.filled(value)`.")
-    checks.numeric(array.dtype)
-    return array
-
-
-def as_array(x: Any, encoding: Encoding) -> Any:
-    """A pure function's argument as an array, narrowed with more care than JAX would take."""
-    if isinstance(x, jax.Array):
-        return x
-    if isinstance(x, list | tuple) and any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)
-    ):
-        return jnp.asarray(x)
-    x = host_array(x)
-    narrows = checks.is_wide(x.dtype) and not jax.config.read("jax_enable_x64")
-    if narrows and (encoding.accepts_complex or not checks.is_complex(x.dtype)):
-        return narrow(x, *host_narrowing(encoding, x.dtype)).reshape(x.shape)
-    # The copy leaves the caller free to overwrite their array, which JAX may share on a CPU.
-    return x.astype(checks.native(x.dtype))
-
-
-class _Query:
-    """Passed to an encoder in place of data, it makes the encoder return its `EncoderSpec`."""
-
-    ndim = 1
-
-
-_QUERY = _Query()
-_IMMUTABLE = {bool, int, float, str, type, type(None)}
-_described: list[Callable[..., Any]] = []
-
-
-def register_encoder(function: _Function) -> _Function:
-    """Marks an encoder of one array, which must hand that array straight to an `EncoderSpec`."""
-
-    # Making a plan again would add a sixth to the time that a small batch takes.
-    @functools.lru_cache(256, typed=True)
-    def compiled(*options: Any, **keywords: Any) -> Callable[[jax.Array], jax.Array]:
-        return jax.jit(lambda x: function(x, *options, **keywords))
-
-    @functools.wraps(function)
-    def encoder(*arguments: Any, **keywords: Any) -> Any:
-        x, options = arguments[0] if arguments else None, arguments[1:]
-        if (
-            isinstance(x, jax.Array)
-            and not isinstance(x, jax.core.Tracer)
-            and _IMMUTABLE.issuperset(map(type, (*options, *keywords.values())))
-        ):
-            return compiled(*options, **keywords)(x)
-        return function(*arguments, **keywords)
-
-    _described.append(encoder)
-    return cast(_Function, encoder)
-
-
-def plan_of(function: Callable[..., Any], num_qubits: int | None) -> EncoderSpec | None:
-    """The plan of a built-in encoder or preset, bare or in a partial; None for other functions."""
-    keywords: dict[str, Any] = {}
-    while isinstance(function, functools.partial) and not function.args:
-        keywords = function.keywords | keywords
-        function = function.func
-    if not any(function is known for known in _described):
-        return None
-    parameter = inspect.signature(function).parameters.get("num_qubits")
-    if parameter is not None and keywords.get("num_qubits") is None:
-        if num_qubits is None and parameter.default is parameter.empty:
-            raise ValueError(f"{function.__name__} needs `num_qubits`, got None. Pass it.")
-        keywords["num_qubits"] = num_qubits
-    return function(_QUERY, **keywords)

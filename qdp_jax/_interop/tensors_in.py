@@ -1,4 +1,4 @@
-"""Other frameworks' tensors as arrays. A package is recognised without being imported."""
+"""Lists, tables and other frameworks' tensors as arrays. No framework is imported for it."""
 
 import contextlib
 import functools
@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._core import checks
+from qdp_jax._core.arrays import host_array
 from qdp_jax._core.jax_internals import array_from_capsule
+from qdp_jax._readers import is_file_or_table, read
 
 if TYPE_CHECKING:
     import torch
@@ -59,26 +61,42 @@ def is_tensor(data: Any) -> bool:
 
 
 def as_array(data: Any) -> Any:
-    """A tensor as a NumPy array if it is on the host, or a JAX array if on a GPU.
+    """The one way in for data: a NumPy array of numbers if it is on the host, or else a JAX array.
 
-    The array has the tensor's type, 64-bit ones too, and shares its memory where it can. What NumPy
-    or JAX takes as it is comes back unchanged.
+    The array has the data's type, 64-bit ones too, and shares its memory where it can.
     """
+    if isinstance(data, jax.Array):
+        return data
     if not is_tensor(data):
-        known = isinstance(data, jax.Array | Sequence | numbers.Number)
-        if known or hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
-            return data
-        raise TypeError(
-            f"Unsupported data type: {type(data).__module__}.{type(data).__qualname__}. Pass a "
-            "list, a NumPy, JAX, PyTorch or CuPy array, another DLPack producer, a pyarrow or "
-            "pandas object, or a path."
-        )
+        return _from_host(data)
     share_gpu_memory()
     if is_torch(data):
         return _from_torch(data, sys.modules["torch"])
     if isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _from_cupy(data)
     return _from_producer(data)
+
+
+def _from_host(data: Any) -> Any:
+    if isinstance(data, np.ndarray | Sequence | numbers.Number):
+        try:
+            return host_array(data)
+        except jax.errors.TracerArrayConversionError:
+            return jnp.asarray(data)
+    if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+        try:
+            return host_array(data)
+        except TypeError:
+            # NumPy makes objects of a table whose columns differ in kind, or hold lists.
+            if not is_file_or_table(data):
+                raise
+    if is_file_or_table(data) and not isinstance(data, os.PathLike):
+        return read(data)
+    raise TypeError(
+        f"Unsupported data type: {type(data).__module__}.{type(data).__qualname__}. Pass a list, a "
+        "NumPy, JAX, PyTorch or CuPy array, another DLPack producer, or a table. `encode` and "
+        "`Loader` also take a path."
+    )
 
 
 def _from_torch(tensor: Any, torch: Any) -> Any:

@@ -1,6 +1,5 @@
 """From the host rows of one batch to its states, in two steps that may run on different threads."""
 
-import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterable
@@ -9,23 +8,21 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from qdp_jax._eager import from_files
-from qdp_jax._eager.job import InvalidRowError, Job, default_device
-from qdp_jax._encodings import placement
-from qdp_jax._encodings.spec import EncoderSpec
+from qdp_jax._core.arrays import default_device
+from qdp_jax._core.errors import InvalidRowError
+from qdp_jax._eager import from_files, from_host
+from qdp_jax._eager.invalid_rows import PendingChecks
+from qdp_jax._eager.job import Job
 from qdp_jax._readers import Block, Source
-from qdp_jax._upload.slots import read_scalar
-
-_first_invalid = jax.jit(Job.first_invalid, static_argnums=0)
 
 
 class Started(NamedTuple):
-    """A batch whose encoding is queued. Each check is a shard's first row and first invalid one."""
+    """A batch whose encoding is queued."""
 
     size: int
     blocks: list[Block]
     states: jax.Array
-    checks: list[tuple[int, jax.Array]]
+    checks: PendingChecks
 
 
 class BatchEncoder:
@@ -41,43 +38,35 @@ class BatchEncoder:
     """
 
     def __init__(self, source: Source, job: Job, device: Any, sizes: Iterable[int]) -> None:
-        self._source, self._job = source, job
+        self._source = source
         # Processes agree on whether a row is invalid, so that none is left waiting for the others.
         agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
-        self.has_collectives = agrees or _is_placed(job) or placement.pieces(device, 2) > 1
-        self._defers = job.raises and not self.has_collectives
-        if self._defers:
-            job = dataclasses.replace(job, invalid="nan")
+        self.has_collectives = agrees or job.spec.out_sharding is not None
         self._targets, self.own_rows = {}, {}
         for size in sizes:
-            self._targets[size] = _target(size, job, device)
-            self.own_rows[size] = from_files.own_rows(size, self._targets[size][1])
+            sized, where = self._targets[size] = _target(size, job, device)
+            self.own_rows[size] = from_host.own_rows(size, sized.destination(where))
         # JAX keeps these settings for each thread.
         self._x64, self._default_device = jax.config.read("jax_enable_x64"), default_device()
 
     def start(self, size: int, blocks: list[Block]) -> Started:
         job, device = self._targets[size]
-        with jax.enable_x64(self._x64), jax.default_device(self._default_device), job.scope():
+        checks = PendingChecks(job)
+        with jax.enable_x64(self._x64), jax.default_device(self._default_device):
             try:
-                states = from_files.encode_own(blocks, self.own_rows[size], size, job, device)
+                states = from_host.encode_blocks(blocks, size, job, device, later=checks)
             except InvalidRowError as error:
                 raise self._located(error, size, blocks) from None
-            if not self._defers:
-                return Started(size, blocks, states, [])
-            shards = {shard.index[0].start or 0: shard.data for shard in states.addressable_shards}
-            with jax.set_mesh(None):
-                checks = [(first, _first_invalid(job, shards[first])) for first in sorted(shards)]
         return Started(size, blocks, states, checks)
 
     def finish(self, started: Started) -> jax.Array:
         size, blocks, states, checks = started
-        for first, check in checks:
-            if (offset := read_scalar(check)) >= 0:
-                rows = itertools.chain.from_iterable(block.features for block in blocks)
-                row = next(itertools.islice(rows, first + offset, None))
-                raise self._located(self._job.error(first + offset, row), size, blocks)
         # Waiting bounds the batches on the device, however far ahead the consumer queues its steps.
-        return states if checks else states.block_until_ready()
+        if not checks.pending:
+            states.block_until_ready()
+        if (error := checks.read()) is not None:
+            raise self._located(error, size, blocks)
+        return states
 
     def _located(self, error: InvalidRowError, size: int, blocks: list[Block]) -> InvalidRowError:
         places = itertools.chain(*self.own_rows[size])
@@ -86,10 +75,6 @@ class BatchEncoder:
         if row is None:
             return InvalidRowError(f"{error.row} of the batch", error.reason)
         return from_files.located(error, self._source, int(row))
-
-
-def _is_placed(job: Job) -> bool:
-    return isinstance(job.function, EncoderSpec) and job.function.out_sharding is not None
 
 
 def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
@@ -103,7 +88,6 @@ def _target(size: int, job: Job, device: Any) -> tuple[Job, Any]:
             stacklevel=4,
         )
         device = device.update(spec=PartitionSpec(None, *device.spec[1:]))
-        if isinstance(job.function, EncoderSpec) and _is_placed(job):
-            job = dataclasses.replace(job, function=job.function._replace(out_sharding=device))
+        job = job.with_sharding(device)
     job.require_memory(size, device)
     return job, device

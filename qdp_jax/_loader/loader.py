@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from qdp_jax._core import checks
 from qdp_jax._eager import from_files
-from qdp_jax._eager.job import EncodingLike
+from qdp_jax._encodings.registry import EncodingLike
 from qdp_jax._loader import order, state
 from qdp_jax._loader.batches import Batching, host_batches
 from qdp_jax._loader.encoder import BatchEncoder, Started

@@ -49,7 +49,11 @@ class Cutter:
 
     def take(self, count: int) -> Iterator[Block]:
         while count:
-            block = next(self._blocks) if self._rest is None else self._rest
+            block = next(self._blocks, None) if self._rest is None else self._rest
+            if block is None:
+                raise ValueError(
+                    "The data has fewer rows than it declared. Do not change it while it is read."
+                )
             self._rest = block.take(slice(count, None)) if count < len(block.rows) else None
             yield block.take(slice(count))
             count -= min(count, len(block.rows))

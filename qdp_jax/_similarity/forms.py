@@ -139,13 +139,13 @@ def _working(form: Form, rows: jax.Array) -> np.dtype:
     return np.dtype(np.float64) if checks.is_wide(rows.dtype) else form.real
 
 
-def of_plan(plan: EncoderSpec, x: jax.Array) -> Form:
-    encoding, qubits = plan.encoding, plan.qubits(x.shape[1], x.dtype)
+def of_encoding(spec: EncoderSpec, x: jax.Array) -> Form:
+    encoding, qubits = spec.encoding, spec.qubits(x.shape[1], x.dtype)
     is_padded = isinstance(encoding, Normalise) and encoding.pad != 0
     if isinstance(encoding, Diagonal) or is_padded or qubits < 1:
         checks.qubit_count(qubits)
-    implementation = checks.one_of("implementation", plan.implementation, IMPLEMENTATIONS)
-    common = qubits, jnp.finfo(plan.dtype).dtype, implementation
+    implementation = checks.one_of("implementation", spec.implementation, IMPLEMENTATIONS)
+    common = qubits, jnp.finfo(spec.dtype).dtype, implementation
     if isinstance(encoding, Normalise):
         return _UnitRows(*common, encoding, 1 << qubits if is_padded else x.shape[1])
     if isinstance(encoding, Product):
@@ -160,11 +160,6 @@ def of_function(
 ) -> tuple[Form, list[Any]]:
     traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((1, x.shape[1]), x.dtype))
     out = traced.out_avals[0]
-    if len(traced.out_avals) != 1 or out.shape[:-1] != (1,):
-        raise ValueError(
-            f"`encoding` must map (rows, {x.shape[1]}) to (rows, amplitudes); for 1 row it gave "
-            f"{traced.out_avals}. Wrap a function of one row in jax.vmap."
-        )
     real = jnp.finfo(checks.state_dtype(dtype, out.dtype, True, "")).dtype
     form = _FunctionStates(ceil_log2(out.shape[1]), real, None, traced.jaxpr)
     return form, [jnp.asarray(constant) for constant in traced.consts]

@@ -11,11 +11,10 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from qdp_jax._core import checks, memory
+from qdp_jax._core.arrays import default_device, require_fit
 from qdp_jax._core.narrowing import Narrowing
-from qdp_jax._eager.job import default_device
-from qdp_jax._encodings.spec import host_array
 from qdp_jax._interop import tensors_in
-from qdp_jax._upload.transfer import UploadHandle, UploadRequest, require_fit, run_uploads
+from qdp_jax._upload.transfer import UploadHandle, UploadRequest, run_uploads
 
 _KINDS = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -47,7 +46,6 @@ def upload(
             require_fit(array, dtype)
             result = jax.device_put(jnp.astype(array, dtype, copy=is_borrowed), device)
         return result.block_until_ready() if is_borrowed else result
-    array = host_array(array)
     dtype = device_dtype(array.dtype, dtype)
     views = {
         local: array[(*index, ...)] for local, index in shard_indices(device, array.shape).items()

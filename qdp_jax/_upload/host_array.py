@@ -10,13 +10,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
+from qdp_jax._core.arrays import default_device, require_fit
 from qdp_jax._core.narrowing import Narrowing, narrow
-from qdp_jax._eager.job import default_device
-from qdp_jax._encodings.spec import host_array
 from qdp_jax._interop import tensors_in
 from qdp_jax._upload import host_registry, native, slots, stats
 from qdp_jax._upload.arrays import device_dtype, refuse_tracer
-from qdp_jax._upload.transfer import require_fit
 
 _INT32 = np.iinfo(np.int32)
 
@@ -34,7 +32,7 @@ class HostArray:
 
     def __init__(self, array: Any) -> None:
         refuse_tracer(array, "HostArray")
-        array = host_array(tensors_in.as_array(array))
+        array = np.asarray(tensors_in.as_array(array))
         if array.ndim == 0 or len(array) >= _INT32.max:
             raise ValueError(
                 f"A HostArray has a first axis, of fewer than {_INT32.max:,} rows; got shape "

@@ -14,6 +14,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
+from qdp_jax._core.arrays import IntegerRangeError
 from qdp_jax._core.narrowing import Narrowing
 
 # These follow the enumerations in ffi/.
@@ -45,16 +46,6 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "qdp_stats": (None, [c_void_p]),
 }
 _loading = threading.Lock()
-
-
-class IntegerRangeError(ValueError):
-    """An integer does not fit the type that it is uploaded as."""
-
-    def __str__(self) -> str:
-        return (
-            f"Every integer must fit the dtype that it is uploaded as, {self.args[0]}, and one "
-            "does not. Pass a wider `dtype`; 64-bit ones need jax_enable_x64."
-        )
 
 
 def library() -> ctypes.CDLL:

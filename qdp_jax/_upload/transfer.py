@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 
+from qdp_jax._core.arrays import require_fit
 from qdp_jax._core.narrowing import Narrowing, narrow
+from qdp_jax._core.programs import compiled
 from qdp_jax._upload import native, slots, stats
 
 # Below this many bytes of input the handler gains too little to pay for its set-up, and for
@@ -43,10 +45,9 @@ class UploadHandle:
 
     def opened(self) -> jax.Array:
         """The array, by a call of its own."""
-        return self.operand if self.posted is None else _open(self)
-
-
-_open = jax.jit(UploadHandle.open)
+        if self.posted is None:
+            return self.operand
+        return compiled(UploadHandle.open, self.posted)(self)
 
 
 class UploadRequest(NamedTuple):
@@ -168,11 +169,3 @@ def _copied(blocks: Sequence[np.ndarray], narrowing: Narrowing, dtype: np.dtype)
     array = parts[0] if len(parts) == 1 else np.concatenate(parts)
     stats.count_direct(array.nbytes)
     return array
-
-
-def require_fit(array: Any, dtype: np.dtype) -> None:
-    """Raises if a cast to `dtype` would wrap an integer round."""
-    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
-        limits = np.iinfo(dtype)
-        if int(array.min()) < limits.min or int(array.max()) > limits.max:
-            raise native.IntegerRangeError(dtype)

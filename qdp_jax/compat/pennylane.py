@@ -15,7 +15,8 @@ from qdp_jax._encodings import builtin
 from qdp_jax._encodings.api import Implementation, Invalid, OutSharding
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.families.normalise import Normalise
-from qdp_jax._encodings.spec import EncoderSpec, register_encoder
+from qdp_jax._encodings.registry import register_encoder
+from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax.compat import _mappings
 
 __all__ = ["amplitude_embedding", "angle_embedding", "basis_embedding", "iqp_embedding"]
@@ -24,7 +25,19 @@ __all__ = ["amplitude_embedding", "angle_embedding", "basis_embedding", "iqp_emb
 _NORM_TOLERANCE = 1e-5
 
 
-@register_encoder
+def _amplitude_embedding(
+    num_qubits: int | None, pad_with: complex | None, normalize: bool
+) -> Encoding:
+    qubits = checks.optional_qubits(num_qubits)
+    if pad_with is None:
+        return _mappings.FullAmplitude(qubits, tolerance=None if normalize else _NORM_TOLERANCE)
+    pad = complex(pad_with)
+    if not np.isfinite(pad):
+        raise ValueError(f"`pad_with` must be finite, got {pad_with}.")
+    return Normalise(qubits, pad if pad.imag else pad.real)
+
+
+@register_encoder(_amplitude_embedding)
 def amplitude_embedding(
     x: ArrayLike,
     num_qubits: int | None = None,
@@ -40,19 +53,16 @@ def amplitude_embedding(
 
     `pad_with` implies normalising. With neither option, a row not of unit norm is invalid.
     """
-    qubits = checks.optional_qubits(num_qubits)
-    encoding: Encoding
-    if pad_with is None:
-        encoding = _mappings.FullAmplitude(qubits, tolerance=None if normalize else _NORM_TOLERANCE)
-    else:
-        pad = complex(pad_with)
-        if not np.isfinite(pad):
-            raise ValueError(f"`pad_with` must be finite, got {pad_with}.")
-        encoding = Normalise(qubits, pad if pad.imag else pad.real)
+    encoding = _amplitude_embedding(num_qubits, pad_with, normalize)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+def _angle_embedding(num_qubits: int | None, rotation: str) -> Encoding:
+    axis = checks.one_of("rotation", rotation, ("X", "Y", "Z"))
+    return _mappings.AngleEmbedding("big", checks.optional_qubits(num_qubits), axis)
+
+
+@register_encoder(_angle_embedding)
 def angle_embedding(
     x: ArrayLike,
     num_qubits: int | None = None,
@@ -64,12 +74,16 @@ def angle_embedding(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qml.AngleEmbedding`: wire k is rotated by x_k, and spare trailing wires stay at |0⟩."""
-    axis = checks.one_of("rotation", rotation, ("X", "Y", "Z"))
-    encoding = _mappings.AngleEmbedding("big", checks.optional_qubits(num_qubits), axis)
+    encoding = _angle_embedding(num_qubits, rotation)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+def _basis_embedding(num_qubits: int, is_index: bool = False) -> Encoding:
+    qubits = checks.whole_number("num_qubits", num_qubits)
+    return builtin.Basis(num_qubits=qubits) if is_index else _mappings.BitString("big", qubits)
+
+
+@register_encoder(_basis_embedding)
 def basis_embedding(
     x: ArrayLike,
     num_qubits: int,
@@ -80,13 +94,19 @@ def basis_embedding(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qml.BasisEmbedding`: a scalar is an index; else the last axis is bits, highest first."""
-    qubits = checks.whole_number("num_qubits", num_qubits)
-    is_index = not isinstance(x, list | tuple) and np.ndim(x) == 0
-    encoding = builtin.Basis(num_qubits=qubits) if is_index else _mappings.BitString("big", qubits)
+    encoding = _basis_embedding(num_qubits, not isinstance(x, list | tuple) and np.ndim(x) == 0)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder
+def _iqp_embedding(n_repeats: int, pattern: Iterable[Iterable[int]] | None) -> Encoding:
+    return _mappings.IqpEmbedding(
+        "big",
+        checks.whole_number("n_repeats", n_repeats, 1),
+        entanglement="full" if pattern is None else _mappings.checked_pairs("pattern", pattern),
+    )
+
+
+@register_encoder(_iqp_embedding)
 def iqp_embedding(
     x: ArrayLike,
     *,
@@ -98,9 +118,5 @@ def iqp_embedding(
     out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`qml.IQPEmbedding`. `pattern` lists the pairs of wires to entangle, by default all."""
-    encoding = _mappings.IqpEmbedding(
-        "big",
-        checks.whole_number("n_repeats", n_repeats, 1),
-        entanglement="full" if pattern is None else _mappings.checked_pairs("pattern", pattern),
-    )
+    encoding = _iqp_embedding(n_repeats, pattern)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from qdp_jax._cli import bench, doctor, main
-from qdp_jax._eager import from_files
+from qdp_jax._eager import from_host
 from qdp_jax._upload import slots
 from tests.data.samples import matrix, text, unit_rows, write
 
@@ -137,15 +137,15 @@ def screen():
 def test_a_signal_leaves_no_partial_file(tmp_path, monkeypatch, request, screen, number):
     (tmp_path / "out.npy").write_text("old")
     terminal, shown = screen
-    before, during, encode_own = sorted(os.listdir()), [], from_files.encode_own
+    before, during, encode_blocks = sorted(os.listdir()), [], from_host.encode_blocks
 
     def interrupting(blocks, *arguments):
         if blocks[0].rows[0] == 10:
             during.extend(os.listdir())
             signal.pthread_kill(threading.main_thread().ident, number)
-        return encode_own(blocks, *arguments)
+        return encode_blocks(blocks, *arguments)
 
-    monkeypatch.setattr(from_files, "encode_own", interrupting)
+    monkeypatch.setattr(from_host, "encode_blocks", interrupting)
     line = "qdp-jax encode list.parquet -o out.npy --batch-size 5"
     monkeypatch.setattr(sys, "argv", line.split())
     # A shell's background jobs ignore SIGINT, and an unhandled SIGTERM would end pytest.

@@ -329,6 +329,7 @@ def test_parts_larger_than_a_block(tmp_path, monkeypatch, name):
         assert sorted(rows_of(loader)) == ROWS.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:The results of `encoding` are not states")
 def test_the_settings_of_the_calling_thread_apply():
     device = jax.devices("cpu")[1]
     with jax.enable_x64(True), jax.default_device(device):

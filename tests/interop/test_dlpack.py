@@ -66,7 +66,9 @@ def test_wide_device_arrays_with_x64_off():
         qdp_jax.encode(indices, 3, "basis")
     with pytest.raises(ValueError, match="must fit"):
         qdp_jax.encode(indices, encoding=lambda rows: rows * 2)
-    np.testing.assert_array_equal(qdp_jax.encode(small, encoding=lambda rows: rows * 2), [10, 14])
+    with pytest.warns(RuntimeWarning, match="not states"):
+        doubled = qdp_jax.encode(small, encoding=lambda rows: rows * 2)
+    np.testing.assert_array_equal(doubled, [10, 14])
 
 
 SETTING = """

@@ -6,7 +6,7 @@ import pytest
 
 import qdp_jax
 from qdp_jax._core import memory
-from qdp_jax._eager import from_device, torch_fast_path
+from qdp_jax._eager import from_device, job, torch_fast_path
 from qdp_jax.compat.qumat import QdpEngine
 from tests import oracle
 
@@ -14,6 +14,7 @@ from tests import oracle
 @pytest.fixture
 def torch():
     torch_fast_path._remembered.clear()
+    job._remembered.cache_clear()  # With the row counts that other tests have used.
     return pytest.importorskip("torch")
 
 

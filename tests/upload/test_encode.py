@@ -10,8 +10,11 @@ import pytest
 from jax.sharding import AxisType
 
 import qdp_jax
-from qdp_jax._eager import from_host
-from qdp_jax._eager.job import prepare, resolve
+from qdp_jax._core.programs import compiled
+from qdp_jax._eager import from_host, invalid_rows, job
+from qdp_jax._eager.job import prepare
+from qdp_jax._encodings.registry import resolve
+from qdp_jax._readers import Block
 from tests import oracle
 from tests.upload.common import LAYOUTS, SMALL_CHUNK, cpu_sharding, random
 
@@ -83,39 +86,40 @@ def test_layouts(route, small_parts, layout):
     assert oracle.error(qdp_jax.encode(LAYOUTS[layout](x * sizes)), oracle.amplitude(x)) < TOLERANCE
 
 
+def encode_arrays(arrays, count):
+    blocks = (Block(range(len(array)), array) for array in arrays)
+    return from_host.encode_blocks(blocks, count, amplitude_job(4), None)
+
+
 def test_blocks_of_any_sizes_compile_once(route, small_parts):
-    x, job = random(600, 4), amplitude_job(4)
-    from_host.encode_blocks([x], 600, job, None)
-    compiled = from_host._encode_into._cache_size()
+    x = random(600, 4)
+    job._remembered.cache_clear()
+    encode_arrays([x], 600)
+    programs = compiled.cache_info().misses
     blocks = np.split(x, [0, 1, 1, 255, 256, 300, 513, 600])
     blocks = [layout(block) for layout, block in zip([*LAYOUTS.values()] * 2, blocks, strict=False)]
-    states = from_host.encode_blocks(iter(blocks), 600, job, None)
-    assert oracle.error(states, oracle.amplitude(x)) < TOLERANCE
-    assert from_host._encode_into._cache_size() == compiled
+    assert oracle.error(encode_arrays(blocks, 600), oracle.amplitude(x)) < TOLERANCE
+    assert compiled.cache_info().misses == programs
 
 
 def test_a_stream_of_blocks_is_not_hoarded(route, small_parts):
     seen, held = [], []
 
     def blocks():
-        for seed in range(30):
+        for seed in range(32):
             held.append(sum(block() is not None for block in seen))
             block = random(256, 4, seed=seed)
             seen.append(weakref.ref(block))
             yield block
 
-    states = from_host.encode_blocks(blocks(), 30 * 256, amplitude_job(4), None)
-    assert oracle.error(states[-256:], oracle.amplitude(random(256, 4, seed=29))) < TOLERANCE
+    states = encode_arrays(blocks(), 32 * 256)
+    assert oracle.error(states[-256:], oracle.amplitude(random(256, 4, seed=31))) < TOLERANCE
     assert max(held) <= from_host._UNCHECKED_PARTS + 3
 
 
-@pytest.mark.parametrize(
-    ("shapes", "words"),
-    [([(599, 4)], "got 599"), ([(600, 4), (1, 4)], "got more"), ([(300, 4), (300, 2)], "row 300")],
-)
-def test_blocks_that_do_not_add_up(small_parts, shapes, words):
-    with pytest.raises(ValueError, match=words):
-        from_host.encode_blocks(map(np.ones, shapes), 600, amplitude_job(4), None)
+def test_blocks_that_do_not_add_up(small_parts):
+    with pytest.raises(ValueError, match="fewer rows than it declared"):
+        encode_arrays([np.ones((599, 4))], 600)
 
 
 @pytest.mark.parametrize("row", [0, 255, 256, 2047])
@@ -131,8 +135,8 @@ def test_the_first_invalid_row_is_named(route, small_parts, row):
 
 
 @pytest.mark.gpu
-def test_a_single_part_replies_from_inside_its_call(staged, monkeypatch):
-    monkeypatch.delattr(from_host, "read_scalar")
+def test_a_single_part_sets_a_flag_from_inside_its_call(staged, monkeypatch):
+    monkeypatch.delattr(invalid_rows, "read_scalar")
     x, device = random(9, 4), jax.devices()[-1]
     assert not qdp_jax.encode(x).committed
     states = qdp_jax.encode(x, device=device)
@@ -155,9 +159,10 @@ def test_the_rows_may_be_overwritten_at_once(route, small_parts, rows):
 
 def test_the_users_own_functions(route, small_parts):
     x = random(600, 4)
+    x /= x.sum(1, keepdims=True)
     np.testing.assert_allclose(qdp_jax.encode(x, encoding=jnp.sqrt), np.sqrt(x), rtol=1e-6)
-    ignoring = qdp_jax.encode(x, encoding=lambda rows: jnp.ones((len(rows), 2)))
-    np.testing.assert_array_equal(ignoring, np.ones((600, 2)))
+    ignoring = qdp_jax.encode(x, encoding=lambda rows: jnp.full((len(rows), 4), 0.5))
+    np.testing.assert_array_equal(ignoring, np.full((600, 4), 0.5))
 
 
 @pytest.mark.parametrize(

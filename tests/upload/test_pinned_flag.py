@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-from qdp_jax._eager import invalid_rows
-from qdp_jax._eager.job import prepare, resolve
-from qdp_jax._upload import slots
-from qdp_jax.pallas_kernels import invalid_flag
 from qdp_jax.pallas_kernels.backend import launch
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER
+
+from qdp_jax._eager import pinned_flag
+from qdp_jax._eager.job import prepare
+from qdp_jax._encodings.registry import resolve
+from qdp_jax._upload import slots
+from qdp_jax.pallas_kernels import invalid_flag
 from tests import oracle
 
 
@@ -24,34 +25,34 @@ from tests import oracle
 def test_the_search_finds_the_first_invalid_row(rows, invalid, dtype):
     states = np.ones((rows, 4), dtype)
     states[invalid] = np.nan
-    note = jax.ShapeDtypeStruct((1, 1), np.int32)
+    flag = jax.ShapeDtypeStruct((1, 1), np.int32)
     options = {"name": "search", "programs": 1, "warps": 4, "target": INTERPRETER}
-    (number,) = launch.launch(invalid_flag.search, [jnp.asarray(states)], [note], **options)
+    (number,) = launch.launch(invalid_flag.search, [jnp.asarray(states)], [flag], **options)
     assert number.item() == min(invalid, default=-1)
 
 
-def test_a_reply_is_awaited_where_its_note_lies():
+def test_a_flag_is_awaited_where_its_array_lies():
     device = jax.devices("cpu")[0]
-    reply, running = (
-        invalid_rows.PinnedFlag.blank(device),
+    flag, running = (
+        pinned_flag.PinnedFlag.blank(device),
         types.SimpleNamespace(is_ready=lambda: False),
     )
-    assert not reply.note.committed
-    word = ctypes.c_int32.from_address(reply.note.unsafe_buffer_pointer())
+    assert not flag.array.committed
+    word = ctypes.c_int32.from_address(flag.array.unsafe_buffer_pointer())
     threading.Timer(0.12, setattr, (word, "value", 7)).start()
-    assert reply.take(running) == 7
-    assert invalid_rows.PinnedFlag.blank(device) is reply
+    assert flag.take(running) == 7
+    assert pinned_flag.PinnedFlag.blank(device) is flag
     with pytest.raises(RuntimeError, match="did not reach the host"):
-        reply.take(jnp.ones(1))
-    assert invalid_rows.PinnedFlag.blank(device) is not reply
+        flag.take(jnp.ones(1))
+    assert pinned_flag.PinnedFlag.blank(device) is not flag
 
 
-def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
-    monkeypatch.setattr(invalid_rows, "_target", lambda _: INTERPRETER)
+def test_a_device_whose_flags_are_lost_says_so(monkeypatch):
+    monkeypatch.setattr(pinned_flag, "_target", lambda _: INTERPRETER)
     slots.warn_once.cache_clear()
-    # The interpreter stores to a copy of the note.
+    # The interpreter stores to a copy of the flag.
     with pytest.warns(RuntimeWarning, match="small batches take.*did not reach the host"):
-        assert not invalid_rows._replies_arrive.__wrapped__(jax.devices("cpu")[0])
+        assert not pinned_flag._flags_arrive.__wrapped__(jax.devices("cpu")[0])
 
 
 @pytest.mark.gpu
@@ -64,17 +65,17 @@ def test_a_device_whose_replies_are_lost_says_so(monkeypatch):
         (invalid_flag.MAX_SEARCHED + 1, "raise", "float32"),
     ],
 )
-def test_threads_each_hear_of_their_own_rows(rows, invalid, dtype):
+def test_threads_each_learn_of_their_own_rows(rows, invalid, dtype):
     with jax.enable_x64(dtype == "float64"):
         job = prepare(resolve("angle", None), 3, np.float32, dtype=dtype, invalid=invalid)
     device, x = jax.devices()[0], oracle.sample("angle", 3, (rows,))
     broken = x.copy()
     broken[[-3, -1]] = np.nan
-    assert invalid_rows.can_serve(job, device)
+    assert pinned_flag.can_serve(job, device)
 
     def encode(values):
-        states, reply = invalid_rows.encoder(job, device)(jax.device_put(values, device))
-        return states, reply.take(states)
+        states, flag = pinned_flag.encoder(job, device, rows)(jax.device_put(values, device))
+        return states, flag.take(states)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(encode, [x, broken] * 20))
@@ -83,7 +84,7 @@ def test_threads_each_hear_of_their_own_rows(rows, invalid, dtype):
 
 
 @pytest.mark.gpu
-def test_a_reply_comes_only_once_the_states_are_finished():
+def test_a_flag_comes_only_once_the_states_are_finished():
     torch = pytest.importorskip("torch")
     from qdp_jax.compat.qumat import QdpEngine
 
@@ -99,7 +100,7 @@ def test_a_reply_comes_only_once_the_states_are_finished():
 @pytest.mark.gpu
 def test_the_flag_costs_no_copy_of_the_states():
     job, device = prepare(resolve("angle", None), 16, np.float32), jax.devices()[0]
-    function = jax.jit(invalid_rows.states_with_reply, static_argnums=(0, 1))
+    function = jax.jit(pinned_flag.encode_and_flag, static_argnums=(0, 1))
     compiled = function.lower(job, device, jnp.ones((64, 16)), jnp.ones((1, 1), np.int32)).compile()
     assert "qdp_invalid_flag" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from qdp_jax._core.checks import MAX_QUBITS_PER_DEVICE
-from qdp_jax._eager import job
+from qdp_jax._encodings import registry
 from qdp_jax.compat.qumat._errors import QdpError
 
-_METHODS = tuple(name.replace("_", "-") for name in job.NAMED)
+_METHODS = tuple(name.replace("_", "-") for name in registry.NAMED)
 _PRECISIONS: dict[str, Any] = {
     **dict.fromkeys(("f32", "float32", "float"), np.dtype(np.float32)),
     **dict.fromkeys(("f64", "float64", "double"), np.dtype(np.float64)),
@@ -72,4 +72,4 @@ def path(value: Any) -> str:
 
 
 def row_width(method: str, num_qubits: int) -> int:
-    return job.resolve(method, num_qubits).encoding.width(num_qubits)  # type: ignore[union-attr]
+    return registry.resolve_name(method, num_qubits).encoding.width(num_qubits)

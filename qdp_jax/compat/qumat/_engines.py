@@ -34,17 +34,18 @@ class Route:
         number = 0 if self.backend == "cpu" else self.device.local_hardware_id
         self.wrapped = functools.partial(NativeQuantumTensor, (_DLPACK_TYPES[self.backend], number))
         self._x64 = self.dtype == np.complex128
-        # In the order in which `qdp_jax.encode` makes its key of them.
-        self._options: dict[str, Any] = {
-            "dtype": self.dtype,
-            "nulls": "fill_zero",
-            "invalid": "raise",
-            "device": self.device,
-        }
 
     def tensor(self, data: Any, num_qubits: int, method: str) -> NativeQuantumTensor:
         """`encode`, wrapped. A call that `qdp_jax.encode` remembers needs no checks here either."""
-        key = torch_fast_path.key_of(data, self._x64, method, num_qubits, *self._options.values())
+        key = torch_fast_path.key_of(
+            data,
+            self._x64,
+            method,
+            num_qubits,
+            dtype=self.dtype,
+            invalid="raise",
+            device=self.device,
+        )
         try:
             repeated = torch_fast_path.repeat(key, data, self.wrapped)
         except _errors.FAILURES as error:
@@ -61,7 +62,15 @@ class Route:
                 data = _arguments.path(data)
                 columns = _inputs.columns_of(data)
             with jax.enable_x64(self._x64):
-                states = qdp_jax.encode(data, num_qubits, method, columns=columns, **self._options)
+                states = qdp_jax.encode(
+                    data,
+                    num_qubits,
+                    method,
+                    dtype=self.dtype,
+                    columns=columns,
+                    nulls="fill_zero",
+                    device=self.device,
+                )
                 return states[None] if states.ndim == 1 else states
         except _errors.FAILURES as error:
             raise _translated(error, method, num_qubits) from None

@@ -2,7 +2,7 @@
 
 import re
 
-from qdp_jax._eager.job import InvalidRowError
+from qdp_jax._core.errors import InvalidRowError
 
 
 class QdpError(RuntimeError, ValueError):

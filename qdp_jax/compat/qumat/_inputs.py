@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from qdp_jax._encodings.spec import host_array
 from qdp_jax._interop import tensors_in
 from qdp_jax.compat.qumat import _arguments
 from qdp_jax.compat.qumat._errors import QdpError
@@ -23,7 +22,6 @@ def as_batch(data: Any, device: Any, takes_indices: bool, vector_is_batch: bool)
         array, is_tensor = tensors_in.as_array(data), tensors_in.is_tensor(data)
         on_gpu = is_tensor and isinstance(array, jax.Array)
         place = array.device if on_gpu else None
-        array = array if isinstance(array, jax.Array) else host_array(array)
     kind = "CUDA tensor" if on_gpu else "tensor" if is_tensor else "array"
     if array.ndim not in (1, 2):
         raise QdpError(

@@ -1,0 +1,35 @@
+"""The package's compiled code, in one cache with a bound.
+
+A module-level `jax.jit` keeps a program for each shape and static argument, thousands in all. On a
+CPU each takes about 45 memory mappings, and Linux ends a process at 65,530. So each program here
+has a `jit` of its own, and JAX frees the code when the cache drops that.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+MAX_PROGRAMS = 256
+
+
+@functools.lru_cache(MAX_PROGRAMS, typed=True)
+def compiled(
+    function: Callable[..., Any],
+    shapes: Hashable,
+    /,
+    *static: Hashable,
+    donate: int | None = None,
+    **keywords: Hashable,
+) -> Any:
+    """`function` under jit, with its first arguments and its keywords bound.
+
+    Call the result on arrays of these `shapes` only. `donate` is the position of one to give up.
+    """
+
+    def bound(*arrays: Any) -> Any:
+        return function(*static, *arrays, **keywords)
+
+    bound.__name__ = function.__name__
+    return jax.jit(bound, donate_argnums=donate)

@@ -1,0 +1,145 @@
+"""A function as what it traces to, so that equal computations share their compiled code.
+
+The arrays and numbers that it closes over become arguments. Two closures that differ only in those
+are then one program, and the program holds on to neither.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.sharding import NamedSharding, PartitionSpec
+
+# Their rules are new objects at each trace, and matter only to a derivative.
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_FORWARD_PARAMETERS = ("call_jaxpr", "num_consts")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A hashable function of one array, followed by the constants that `trace` gave."""
+
+    key: Hashable
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+    # How many constants, at the end, are vectors of the function's scalars.
+    vectors: int = dataclasses.field(compare=False)
+
+    def __call__(self, x: jax.Array, *constants: jax.Array) -> jax.Array:
+        count = len(constants) - self.vectors
+        scalars = [scalar for vector in constants[count:] for scalar in jnp.unstack(vector)]
+        return jaxpr_as_fun(ClosedJaxpr(self.jaxpr, ()))(*constants[:count], *scalars, x)[0]
+
+
+def trace(
+    function: Callable[[Any], Any], x: jax.ShapeDtypeStruct, differentiable: bool
+) -> tuple[Program, list[Any]]:
+    """The function from one array to another, and a copy of what it closes over at present.
+
+    Unless it is to be `differentiable`, or closes over a tracer, its custom derivatives do not tell
+    it from other programs.
+    """
+    # JAX remembers a trace by the function's identity, with the values that it closed over then.
+    closed = jax.make_jaxpr(lambda x: function(x))(x)
+    arrays = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    scalars: dict[np.dtype, dict[Var, Any]] = {}
+
+    def lifted(atom: Any) -> Any:
+        kind = atom.aval
+        if not isinstance(atom, Literal) or not _can_be_passed(kind.dtype):
+            return atom
+        variable = Var(kind)
+        (arrays if kind.shape else scalars.setdefault(kind.dtype, {}))[variable] = atom.val
+        return variable
+
+    equations = [e.replace(invars=list(map(lifted, e.invars))) for e in closed.jaxpr.eqns]
+    inputs = [*arrays, *(variable for group in scalars.values() for variable in group)]
+    inputs += closed.jaxpr.invars
+    names = closed.jaxpr.debug_info._replace(arg_names=("",) * len(inputs))
+    jaxpr = Jaxpr([], inputs, closed.jaxpr.outvars, equations, closed.jaxpr.effects, names)
+    constants = [np.array(c) if _is_on_host(c) else c for c in arrays.values()]
+    constants += [np.array(list(group.values()), dtype) for dtype, group in scalars.items()]
+    differentiable |= any(isinstance(constant, jax.core.Tracer) for constant in constants)
+    key = _jaxpr_key(jaxpr, differentiable), len(arrays)
+    return Program(key, jaxpr, len(scalars)), constants
+
+
+def beside(array: Any, constants: Sequence[Any]) -> list[Any]:
+    """The constants, on the array's devices. One committed elsewhere would take the call there."""
+
+    def moved(constant: Any) -> Any:
+        if not (_is_concrete(constant) and constant.committed and _is_concrete(array)):
+            return constant
+        if constant.devices() == array.devices():
+            return constant
+        where = array.sharding
+        whole = where.update(spec=PartitionSpec()) if isinstance(where, NamedSharding) else where
+        with jax.core.eval_context():
+            return jax.device_put(constant, whole)
+
+    return list(map(moved, constants))
+
+
+def _is_concrete(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _can_be_passed(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def _is_on_host(value: Any) -> bool:
+    return not isinstance(value, jax.Array | jax.Ref)
+
+
+def _jaxpr_key(jaxpr: Jaxpr, differentiable: bool) -> Hashable:
+    """Equal only for jaxprs that compute the same. What it cannot compare counts as different."""
+    numbers: dict[Var, int] = {}
+
+    def atoms(atoms: Any) -> Hashable:
+        return tuple(
+            (a.aval, _key(a.val, False))
+            if isinstance(a, Literal)
+            else (a.aval, numbers.setdefault(a, len(numbers)))
+            for a in atoms
+        )
+
+    def step(equation: Any) -> Hashable:
+        parameters = equation.params
+        if equation.primitive.name in _CUSTOM_DERIVATIVES and not differentiable:
+            parameters = {name: parameters[name] for name in _FORWARD_PARAMETERS}
+        operands = atoms(equation.invars), atoms(equation.outvars)
+        return equation.primitive, equation.ctx, _key(parameters, differentiable), operands
+
+    inputs = atoms(jaxpr.constvars), atoms(jaxpr.invars)
+    return inputs, tuple(map(step, jaxpr.eqns)), atoms(jaxpr.outvars)
+
+
+def _key(value: Any, differentiable: bool) -> Any:
+    if isinstance(value, ClosedJaxpr):
+        return _jaxpr_key(value.jaxpr, differentiable), _key(tuple(value.consts), differentiable)
+    if isinstance(value, Jaxpr):
+        return _jaxpr_key(value, differentiable)
+    if isinstance(value, dict):
+        return _key(tuple(value.items()), differentiable)
+    if isinstance(value, tuple | list):
+        return tuple(_key(item, differentiable) for item in value)
+    if isinstance(value, float | complex | np.generic | np.ndarray):
+        # By its bytes, since an array can be overwritten, NaN equals nothing, and 0 equals −0.
+        array = np.asarray(value)
+        return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(id(value), value) if isinstance(value, jax.Array) else object()
+    return type(value), value
+
+
+@dataclasses.dataclass(frozen=True)
+class _Identity:
+    address: int
+    kept_alive: Any = dataclasses.field(compare=False)
