@@ -15,7 +15,7 @@ _PTX_VERSIONS = {
     **{100: 86, 101: 86, 120: 87, 103: 88, 121: 88, 110: 90},
 }
 _POINTERS = {"bool": "*u1", "bfloat16": "*bf16", "float": "*fp", "uint": "*u", "int": "*i"}
-# Triton sets LLVM's options, which are global, as it compiles.
+# Triton sets LLVM's options, which are global: kernels compiled side by side come out different.
 _lock = threading.Lock()
 
 

@@ -27,19 +27,6 @@ class Value:
 # From the printer, an equation and its operands to an expression for each result.
 Rule = Callable[..., Any]
 
-# What reductions combine with. Triton's own minimum and maximum would drop a NaN.
-_HEADER = "".join(
-    f"@jit\ndef {name}(a, b):\n    return {result}\n"
-    for name, result in {
-        "reduce_sum": "a + b",
-        "reduce_min": "tl.minimum(a, b, tl.PropagateNan.ALL)",
-        "reduce_max": "tl.maximum(a, b, tl.PropagateNan.ALL)",
-        "reduce_and": "a & b",
-        "reduce_or": "a | b",
-        "reduce_xor": "a ^ b",
-    }.items()
-)
-
 
 def triton_type(dtype: Any) -> str:
     return "tl.int1" if dtype == np.bool_ else f"tl.{np.dtype(dtype).name}"
@@ -63,7 +50,8 @@ class Printer:
     """Collects the lines of one function, which needs `jit` and `tl` from Triton."""
 
     def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self._rules, self._lines, self._depth = rules, [_HEADER + "@jit"], 0
+        self._rules, self._lines, self._depth = rules, ["@jit"], 0
+        self._helpers: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def function(self, name: str, jaxpr: Any) -> str:
@@ -71,7 +59,13 @@ class Printer:
         refs = self.variables(jaxpr.invars)
         with self.block(f"def {name}({', '.join(map(str, refs))})"):
             self.inline(jaxpr, refs)
-        return "\n".join(self._lines) + "\n"
+        helpers = (f"@jit\ndef {k}(a, b):\n    return {v}" for k, v in self._helpers.items())
+        return "\n".join([*helpers, *self._lines, ""])
+
+    def helper(self, name: str, result: str) -> str:
+        """Defines a function of `a` and `b` beside the kernel, and returns its name."""
+        self._helpers[name] = result
+        return name
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)

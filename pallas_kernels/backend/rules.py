@@ -72,6 +72,16 @@ _TEMPLATES = {
     "xor": "{} ^ {}",
 }
 
+# For float64, Triton's own would take twice as many instructions to keep a NaN.
+_FLOAT64_TEMPLATES = _TEMPLATES | {
+    "max": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "min": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+}
+
+
+def _applied(name: str, dtype: Any, *operands: Any) -> str:
+    return (_FLOAT64_TEMPLATES if dtype == np.float64 else _TEMPLATES)[name].format(*operands)
+
 
 def _narrowed(expression: str, equation: Any) -> str:
     """Triton widens some operations on 16-bit floats."""
@@ -81,7 +91,7 @@ def _narrowed(expression: str, equation: Any) -> str:
 
 @_rule(*_TEMPLATES)
 def _template(_: Printer, equation: Any, *operands: Value) -> str:
-    return _narrowed(_TEMPLATES[equation.primitive.name].format(*operands), equation)
+    return _narrowed(_applied(equation.primitive.name, _out(equation).dtype, *operands), equation)
 
 
 @_rule(*formulas.FORMULAS)
@@ -221,10 +231,13 @@ def _unstack(_: Printer, equation: Any, x: Value) -> str:
 
 
 @_rule("reduce_sum", "reduce_min", "reduce_max", "reduce_and", "reduce_or", "reduce_xor")
-def _reduce(_: Printer, equation: Any, x: Value) -> str:
-    expression = str(x)
+def _reduce(printer: Printer, equation: Any, x: Value) -> str:
+    """Triton's own reductions would widen small types, and drop a NaN."""
+    name = equation.primitive.name.removeprefix("reduce_").replace("sum", "add")
+    step = _narrowed(_applied(name, x.dtype, "a", "b"), equation)
+    expression, combine = str(x), printer.helper(f"{name}_{x.dtype}", step)
     for axis in sorted(equation.params["axes"], reverse=True):
-        expression = f"tl.reduce({expression}, {axis}, {equation.primitive.name})"
+        expression = f"tl.reduce({expression}, {axis}, {combine})"
     return expression
 
 
@@ -261,7 +274,9 @@ def _access(equation: Any, operands: Sequence[Value]) -> tuple[Any, ...]:
     ref, (indexer,), *others = equation.params["args_tree"].unflatten(operands)
     rows, columns = indexer.indices
     widen = ".to(tl.int64)" if math.prod(ref.shape) >= 1 << 31 else ""
-    return f"{ref} + ({rows}{widen} * {ref.shape[1]} + {columns}{widen})", *others
+    offset = f"{rows}{widen} * {ref.shape[1]} + {columns}{widen}"
+    # Added in two steps, a constant column becomes a part of the instruction.
+    return f"{ref} + ({offset})" if columns.shape else f"{ref} + {offset}", *others
 
 
 def _eviction(equation: Any) -> str:
