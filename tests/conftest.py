@@ -1,9 +1,11 @@
 import gc
 import os
+import pathlib
 
 # Both must be set before a backend starts.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("QDP_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/kernels"))
 
 import hypothesis
 import jax

@@ -27,7 +27,8 @@ def folder() -> pathlib.Path:
 def compiled(request: compiler.Request) -> compiler.Compiled:
     """The kernel from the cache, or newly compiled if it is missing or damaged there."""
     key = request.source, request.dtypes, request.options, request.target.architecture
-    digest = hashlib.sha256(repr((key, lowerings.triton_version())).encode()).hexdigest()
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
+    digest = hashlib.sha256(repr((key, lowerings.triton_version(), switches)).encode()).hexdigest()
     path = folder() / f"{digest}{_SUFFIX}"
     try:
         # zlib's checksum shows any damage.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import linecache
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +53,12 @@ def compile_kernel(request: Request) -> Compiled:
     code, metadata = run_stages(request, last)
     if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
         raise RuntimeError(f"Triton wants scratch memory for {request.name}, which it cannot have")
-    return Compiled(code.encode() if isinstance(code, str) else code, metadata["shared"])
+    if isinstance(code, bytes):
+        return Compiled(code, metadata["shared"])
+    # The launcher passes two addresses beyond the arrays', and any more would be rubbish.
+    if (count := len({*re.findall(rf"{request.name}_param_\d+", code)})) > len(request.dtypes) + 2:
+        raise RuntimeError(f"Triton gave {request.name} {count} parameters, which is too many")
+    return Compiled(code.encode(), metadata["shared"])
 
 
 def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]]:

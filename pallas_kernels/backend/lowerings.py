@@ -45,6 +45,13 @@ def obstacle(target: Target) -> str | None:
     return None
 
 
+def local_devices(platform: str) -> list[jax.Device]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
 @functools.cache
 def triton_version() -> str | None:
     for package in _TRITON_PACKAGES:

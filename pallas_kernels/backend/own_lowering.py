@@ -1,6 +1,7 @@
 """qdp_jax's own way from a kernel to a GPU: print its jaxpr, compile that, and launch it."""
 
 import atexit
+import concurrent.futures
 import functools
 import hashlib
 import os
@@ -11,10 +12,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from qdp_jax.pallas_kernels.backend import cache, compiler
+from qdp_jax.pallas_kernels.backend import cache, compiler, lowerings
 from qdp_jax.pallas_kernels.backend.call import Call, real_type
 from qdp_jax.pallas_kernels.backend.printer import Printer
 from qdp_jax.pallas_kernels.backend.rules import RULES
+from qdp_jax.pallas_kernels.backend.target import Target
 
 # jaxlib's launcher. It passes the kernel each buffer's address, whatever its type, and then null
 # for the two scratch pointers that Triton adds.
@@ -22,11 +24,33 @@ LAUNCHER = "triton_kernel_call_ffi"
 
 
 def run(call: Call, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    request = printed(call, operands)
-    settings = launch_settings(request, call.programs)
+    for device in devices_like(call.target)[:1]:
+        _check_launcher(device, call.target)
+    settings = launch_settings(printed(call, operands), call.programs)
     launcher = jax.ffi.ffi_call(LAUNCHER, call.results, input_output_aliases=dict(call.aliases))
     with jax.named_scope(call.name):
         return launcher(*operands, opaque=settings)
+
+
+def devices_like(target: Target) -> list[jax.Device]:
+    devices = lowerings.local_devices(target.platform)
+    return [device for device in devices if device.device_kind == target.device_kind]
+
+
+@functools.cache
+def _check_launcher(device: jax.Device, target: Target) -> None:
+    """Has XLA compile an empty kernel, so that it refuses while there is still another choice."""
+    source = "@jit\ndef qdp_empty(out):\n    pass\n"
+    settings = launch_settings(compiler.Request("qdp_empty", source, ("int32",), 1, target), 1)
+    launcher = jax.ffi.ffi_call(LAUNCHER, jax.ShapeDtypeStruct((1,), "int32"))
+
+    def compile_it() -> None:
+        with jax.default_device(device):
+            jax.jit(lambda: launcher(opaque=settings)).lower().compile()
+
+    # Another thread has none of the caller's meshes and traces.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(compile_it).result()
 
 
 def printed(call: Call, operands: Sequence[Any]) -> compiler.Request:

@@ -1,6 +1,7 @@
 """Show the devices and versions, and test that the kernels and the upload handler run."""
 
 import argparse
+import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -13,9 +14,11 @@ import numpy as np
 
 from qdp_jax._cli.terminal import one_line, version
 from qdp_jax._encodings.registry import NAMED
+from qdp_jax._core import backends
 from qdp_jax._upload import slots
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.stats import upload_stats
+from qdp_jax.pallas_kernels.backend import lowerings
 
 _QUBITS = 10
 # A file that shows a GPU's driver to be loaded, and the extra that lets JAX use it.
@@ -34,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("qdp-jax", "jax", "jaxlib", *_plugins(), "numpy", "pyarrow"):
         print(f"{package} {version(package)}")
+    print(f"triton {lowerings.triton_version() or 'not installed'} (for kernels on a GPU)")
     for package, use in _OPTIONAL.items():
         print(f"{package} {version(package)} (for {use}: qdp-jax[{package}])")
     print()
@@ -46,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"\n{device}: {device.device_kind}" + (f", {memory / 2**30:.1f} GiB" if memory else "")
         )
         checks = {
-            "encoders": (_check_encoders, "Install JAX 0.10.2 to 0.12.1 and its GPU plugin."),
+            "route": (_check_route, ""),
+            "encoders": (_check_encoders, "Upgrade qdp-jax, or pass implementation='xla'."),
             "upload handler": (_check_handler, "Until then, uploads are several times slower."),
         }
         for name, (check, advice) in checks.items():
@@ -83,9 +88,23 @@ def _check_gpu_is_used() -> str:
     return "no NVIDIA or AMD driver is loaded"
 
 
+def _check_route(device: jax.Device) -> str:
+    if device.platform != "gpu":
+        return "plain XLA, as on any device but a GPU"
+    if obstacle := backends.device_obstacle(device):
+        raise RuntimeError(f"plain XLA, which is slower, since {obstacle}")
+    target = backends.device_target(device)
+    assert target is not None
+    route = f"kernels for {target.architecture}, by {lowerings.NAMES[target.lowering]}"
+    if target.lowering == "own":
+        return route
+    obstacle = lowerings.obstacle(dataclasses.replace(target, lowering="own"))
+    return f"{route}, since {obstacle or 'QDP_LOWERING asks for it'}"
+
+
 def _check_encoders(device: jax.Device) -> str:
     """Runs each family of kernels, and compares its states with NumPy's."""
-    implementation = "pallas" if device.platform == "gpu" else "xla"
+    implementation = "xla" if backends.device_obstacle(device) else "pallas"
     rng = np.random.default_rng(0)
     bits = np.arange(2**_QUBITS)[:, None] >> np.arange(_QUBITS) & 1
     i, j = np.triu_indices(_QUBITS, 1)

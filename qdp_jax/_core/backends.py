@@ -24,13 +24,9 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
         return None
     if implementation == "interpret":
         return INTERPRETER
-    reasons = ["the kernels need an NVIDIA or AMD GPU"]
-    if platform is not None:
-        gpu = _gpu(platform, device)
-        if usable := _usable(gpu):
-            return usable[0]
-        reasons = [str(lowerings.obstacle(each)) for each in _candidates(gpu)]
-    reason = ", and ".join(dict.fromkeys(reasons))
+    reason = _obstacle(platform, device)
+    if reason is None:
+        return _usable(_gpu(str(platform), device))[0]
     if implementation == "pallas":
         raise ValueError(
             f"implementation='pallas' cannot run here: {reason}. Leave `implementation` out, or "
@@ -43,8 +39,12 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
 
 def device_target(device: jax.Device, implementation: str | None = None) -> Target | None:
     """The same for a local device."""
-    platform = next((name for name in ("cuda", "rocm") if device in _local_devices(name)), None)
-    return target(implementation, platform, device)
+    return target(implementation, _platform(device), device)
+
+
+def device_obstacle(device: jax.Device) -> str | None:
+    """Why kernels cannot run on a local device, if they cannot."""
+    return _obstacle(_platform(device), device)
 
 
 def with_fallback(
@@ -74,6 +74,19 @@ def with_fallback(
     return result
 
 
+def _platform(device: jax.Device) -> str | None:
+    if device.platform != "gpu":
+        return None
+    return "cuda" if device in lowerings.local_devices("cuda") else "rocm"
+
+
+def _obstacle(platform: str | None, device: Any) -> str | None:
+    if platform is None:
+        return "the kernels need an NVIDIA or AMD GPU"
+    reasons = [*map(lowerings.obstacle, _candidates(_gpu(platform, device)))]
+    return None if None in reasons else ", and ".join(map(str, dict.fromkeys(reasons)))
+
+
 def _candidates(gpu: Target) -> list[Target]:
     return [dataclasses.replace(gpu, lowering=name) for name in lowerings.allowed()]
 
@@ -88,19 +101,13 @@ def _gpu(platform: str, device: Any) -> Target:
         kind = getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", "cpu")
         if named := re.search(r"\b(sm_\d+|gfx\w+)", kind):
             return Target(platform, kind, named[0])
-        device = next((d for d in _local_devices(platform) if kind in (d.device_kind, "cpu")), None)
+        local = lowerings.local_devices(platform)
+        device = next((each for each in local if kind in (each.device_kind, "cpu")), None)
         if device is None:
             return Target(platform, "" if kind == "cpu" else kind)
     capability = device.compute_capability
     name = capability.split(":")[0] if platform == "rocm" else f"sm_{capability.replace('.', '')}"
     return Target(platform, device.device_kind, name)
-
-
-def _local_devices(platform: str) -> list[Any]:
-    try:
-        return jax.local_devices(backend=platform)
-    except RuntimeError:
-        return []
 
 
 def _report(lowering: str | None, reason: str) -> None:

@@ -1,6 +1,9 @@
 """What only a real GPU can show: the kernels run, at full size."""
 
 import os
+import pathlib
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +33,55 @@ def test_the_default_is_the_kernel(name):
     ran = {each for each, launcher in LAUNCHERS.items() if f'"{launcher}"' in compiled.as_text()}
     assert ran == {lowering}
     assert oracle.error(compiled(x), oracle.state(name, x, 10)) < 5e-6
+
+
+def test_data_on_a_gpu_while_the_default_device_is_the_cpu():
+    host = oracle.sample("iqp", 7, (5,))
+    x = jax.device_put(host, jax.devices()[0])
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = qdp_jax.iqp(x, implementation="pallas"), qdp_jax.encode(x, encoding="iqp")
+    for states in results:
+        assert states.devices() == x.devices()
+        assert oracle.error(states, oracle.iqp(host)) < 5e-6
+
+
+def test_kernels_under_vmap_and_shard_map_in_a_loop():
+    x = oracle.sample("angle", 6, (3, 4, 5))
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P("rows")
+    encode = jax.vmap(encoder("angle", 6, implementation="pallas"))
+    step = jax.shard_map(encode, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert oracle.error(jax.jit(lambda x: jax.lax.map(step, x))(x), oracle.angle(x)) < 5e-6
+
+
+_REPLAYED = """
+import jax, numpy as np, qdp_jax
+from tests import oracle
+
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+encode = jax.jit(lambda x: qdp_jax.iqp(x, implementation="pallas"))
+kept = []
+for seed in range(4):  # New addresses each time, for the command buffer to replay.
+    x = oracle.sample("iqp", 15, (3,), seed=seed)
+    kept.append(encode(x))
+    assert oracle.error(kept[-1], oracle.iqp(x)) < 5e-6
+print(events.count("/jax/compilation_cache/cache_misses"))
+"""
+
+
+def test_command_buffers_and_the_persistent_cache(tmp_path):
+    settings = os.environ | {
+        "XLA_FLAGS": "--xla_gpu_enable_command_buffer=FUSION,CUSTOM_CALL "
+        "--xla_gpu_graph_min_graph_size=1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command, root = [sys.executable, "-c", _REPLAYED], pathlib.Path(__file__).parents[2]
+    misses = [int(subprocess.check_output(command, env=settings, cwd=root)) for _ in range(2)]
+    assert misses[0] > 0
+    # On ROCm, a kernel is a file whose name belongs to the process.
+    assert misses[1] == 0 or lowerings.local_devices("rocm")
 
 
 @pytest.mark.parametrize("name", oracle.ENCODINGS)

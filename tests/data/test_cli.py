@@ -190,6 +190,7 @@ def test_doctor_on_a_gpu(run):
     status, out, _ = run("doctor")
     assert status == 0
     assert "the Pallas kernels ran" in out
+    assert re.search("ok +route: kernels for (sm_|gfx)", out)
 
 
 def test_bench(run, monkeypatch):
