@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+
 from qdp_jax.pallas_kernels.arithmetic import hadamard
 from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave
 from qdp_jax.pallas_kernels.backend.launch import launch

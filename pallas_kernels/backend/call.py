@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+
 from qdp_jax.pallas_kernels.backend.target import Target
 
 

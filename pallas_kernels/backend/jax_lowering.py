@@ -17,6 +17,7 @@ from jax._src.pallas.triton import lowering, pallas_call_registration
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+
 from qdp_jax.pallas_kernels.backend import formulas, primitives
 from qdp_jax.pallas_kernels.backend.call import Call, real_type
 from qdp_jax.pallas_kernels.backend.target import Target

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+
 from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
 from qdp_jax.pallas_kernels.backend import own_lowering
 from qdp_jax.pallas_kernels.backend.call import Call

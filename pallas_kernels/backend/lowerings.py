@@ -6,6 +6,7 @@ import os
 import re
 
 import jax
+
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # In the order of choice.

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+
 from qdp_jax.pallas_kernels.backend import cache, compiler, lowerings
 from qdp_jax.pallas_kernels.backend.call import Call, real_type
 from qdp_jax.pallas_kernels.backend.printer import Printer

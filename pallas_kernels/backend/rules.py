@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+
 from qdp_jax.pallas_kernels.backend import formulas
 from qdp_jax.pallas_kernels.backend.printer import (
     Printer,

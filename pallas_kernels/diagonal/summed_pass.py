@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+
 from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
 from qdp_jax.pallas_kernels.backend.launch import launch

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+
 from qdp_jax.pallas_kernels.arithmetic import turns
 from qdp_jax.pallas_kernels.arithmetic.hadamard import butterflies
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave_all

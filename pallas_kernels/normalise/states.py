@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+
 from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave, interleave
 from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, max_contiguous, positions, store

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+
 from qdp_jax.pallas_kernels.backend.target import Target
 
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from qdp_jax._cli.terminal import one_line, version
-from qdp_jax._encodings.registry import NAMED
 from qdp_jax._core import backends
+from qdp_jax._encodings.registry import NAMED
 from qdp_jax._upload import slots
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.stats import upload_stats

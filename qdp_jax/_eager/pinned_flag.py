@@ -19,7 +19,7 @@ from qdp_jax._core import backends, jax_internals
 from qdp_jax._core.programs import compiled
 from qdp_jax._eager.invalid_rows import first_invalid
 from qdp_jax._eager.job import Job
-from qdp_jax._interop import tensors_in, tensors_out
+from qdp_jax._interop import tensors_out
 from qdp_jax._upload import native, slots
 from qdp_jax.pallas_kernels.backend.target import Target
 
@@ -100,8 +100,7 @@ def can_encode(job: Job, rows: Any) -> bool:
 
 
 def _target(device: jax.Device) -> Target | None:
-    platform = "rocm" if device in tensors_in.devices("rocm") else "cuda"
-    return backends.target(None, platform, device)
+    return backends.device_target(device)
 
 
 @functools.cache
@@ -109,10 +108,11 @@ def _flags_arrive(device: jax.Device) -> bool:
     """Tries one, since neither XLA nor DLPack promises it. If it fails, the user is told."""
     if (target := _target(device)) is None:
         return False
-    from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
 
     @jax.jit
     def second_row_invalid(flag: jax.Array) -> jax.Array:
+        from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
+
         return with_invalid_flag(jnp.array([[1], [np.nan]], np.float32), flag, None, target)
 
     try:
@@ -120,7 +120,7 @@ def _flags_arrive(device: jax.Device) -> bool:
         with slots.eagerly_on(device), jax.disable_jit(False):
             if (number := flag.take(second_row_invalid(flag.array))) != 1:
                 raise RuntimeError(f"It said row {number} for row 1.")
-    except RuntimeError as error:
+    except Exception as error:  # A later JAX may break the kernel in any way.
         slots.warn_once(
             "qdp_jax cannot report invalid rows through pinned memory, so small batches take "
             f"longer: {str(error).splitlines()[0]}"

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend import lowerings
 
 import qdp_jax
+from qdp_jax.pallas_kernels.backend import lowerings
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels.compiling import LAUNCHERS

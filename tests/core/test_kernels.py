@@ -5,16 +5,16 @@ import functools
 import jax
 import numpy as np
 import pytest
+
+import qdp_jax
+from qdp_jax._core import backends
+from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
 from qdp_jax.pallas_kernels.diagonal.tiles import butterfly_tiles
 from qdp_jax.pallas_kernels.normalise import tiles as normalise_tiles
 from qdp_jax.pallas_kernels.normalise.states import normalised_states
 from qdp_jax.pallas_kernels.product import tiles as product_tiles
-
-import qdp_jax
-from qdp_jax._core import backends
-from qdp_jax.compat import qiskit
 from tests import oracle
 from tests.core.common import each_kernel_mode
 

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
-from qdp_jax.pallas_kernels.backend import primitives
 
 from qdp_jax import pallas_kernels
 from qdp_jax._core import primitive
+from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
+from qdp_jax.pallas_kernels.backend import primitives
 
 FAULTS = "reads out of range", "writes out of range", "does not write each value once"
 _MOST_LAUNCHES = 64

@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import pytest
 from jax.extend.mlir import ir
+
 from qdp_jax.pallas_kernels.backend import compiler, lowerings, own_lowering
 
 # A device's kind decides its tiles, and names the architecture of an abstract device.

@@ -11,10 +11,10 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend import compiler, own_lowering, rules
-from qdp_jax.pallas_kernels.backend.target import Target
 
 from qdp_jax._core import backends
+from qdp_jax.pallas_kernels.backend import compiler, own_lowering, rules
+from qdp_jax.pallas_kernels.backend.target import Target
 
 TARGET = Target("cuda", "NVIDIA H100", "sm_90")
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from qdp_jax.pallas_kernels.backend import launch, ops
-from qdp_jax.pallas_kernels.backend.target import Target
 
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
+from qdp_jax.pallas_kernels.backend import launch, ops
+from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels import addresses

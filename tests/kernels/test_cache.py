@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
+
 from qdp_jax.pallas_kernels.backend import cache, compiler, lowerings
 from qdp_jax.pallas_kernels.backend.target import Target
-
 from tests.kernels.compiling import needs_triton
 
 SOURCE = "@jit\ndef one(out):\n    tl.store(out, 1)\n"

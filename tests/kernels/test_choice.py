@@ -7,12 +7,12 @@ import zlib
 import jax
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend import compiler, lowerings, own_lowering, rules
-from qdp_jax.pallas_kernels.backend.target import Target
 
 import qdp_jax
 from qdp_jax._cli import doctor
 from qdp_jax._core import backends
+from qdp_jax.pallas_kernels.backend import compiler, lowerings, own_lowering, rules
+from qdp_jax.pallas_kernels.backend.target import Target
 from tests.core.common import encoder
 from tests.kernels.compiling import (
     GPUS,

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
 
 import qdp_jax
 from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.invalid_flag import with_invalid_flag
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels.compiling import (

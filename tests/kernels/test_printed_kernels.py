@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend.target import Target
 
 import qdp_jax
 from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels.interpreting import through_triton

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+
+from qdp_jax._core import backends
 from qdp_jax.pallas_kernels.backend import compiler, ops, rules
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
-
-from qdp_jax._core import backends
 from tests.kernels import interpreting
 from tests.kernels.compiling import (
     GPUS,

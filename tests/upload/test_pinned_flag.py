@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from qdp_jax.pallas_kernels.backend import launch
-from qdp_jax.pallas_kernels.backend.target import INTERPRETER
 
 from qdp_jax._eager import pinned_flag
 from qdp_jax._eager.job import prepare
 from qdp_jax._encodings.registry import resolve
 from qdp_jax._upload import slots
 from qdp_jax.pallas_kernels import invalid_flag
+from qdp_jax.pallas_kernels.backend import launch
+from qdp_jax.pallas_kernels.backend.target import INTERPRETER
 from tests import oracle
 
 
