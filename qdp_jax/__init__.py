@@ -1,6 +1,8 @@
 """Classical data to quantum state vectors in JAX."""
 
 from qdp_jax import _released
+from qdp_jax._circuits.circuit import Circuit
+from qdp_jax._circuits.readout import bloch_vectors, expectation, probabilities, sample
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager.api import encode, estimate_memory
 from qdp_jax._encodings.api import (
@@ -24,6 +26,7 @@ from qdp_jax._upload.stats import UploadStats, upload_stats
 __version__ = "0.1.0"
 
 __all__ = [
+    "Circuit",
     "HostArray",
     "InvalidRowError",
     "Loader",
@@ -32,15 +35,19 @@ __all__ = [
     "amplitude",
     "angle",
     "basis",
+    "bloch_vectors",
     "diagonal_state",
     "encode",
     "estimate_memory",
+    "expectation",
     "fidelity_kernel",
     "iqp",
     "iqp_z",
     "phase",
+    "probabilities",
     "product_state",
     "read",
+    "sample",
     "to_torch",
     "upload",
     "upload_stats",

@@ -8,7 +8,6 @@ and picks an implementation.
 import abc
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,20 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    SdyShardingRule,
-    custom_partitioning,
-)
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from qdp_jax._core import backends, jax_internals
+from qdp_jax._core import backends, jax_internals, programs, row_sharding
 from qdp_jax.pallas_kernels.backend.target import Target
 
-Kernel = Callable[..., jax.Array]
+Kernel = Callable[..., Any]
 
 
 class RowOp(abc.ABC):
@@ -43,16 +36,19 @@ class RowOp(abc.ABC):
         return ()
 
     @property
-    def sums_into(self) -> int | None:
-        """The shared operand whose shape the result has, if it is a sum over the rows."""
-        return None
+    def sums_into(self) -> tuple[int | None, ...]:
+        """For each result that is a sum over the rows, the shared operand whose shape it has.
+
+        Only derivatives have such results, or more than one.
+        """
+        return (None,)
 
     @abc.abstractmethod
-    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+    def result(self, *operands: Any) -> Any:
         """The width and type of the result."""
 
     @abc.abstractmethod
-    def xla(self, *operands: jax.Array) -> jax.Array:
+    def xla(self, *operands: jax.Array) -> Any:
         """The plain form, which also defines the derivatives."""
 
     def kernel(self) -> Kernel | None:
@@ -63,27 +59,44 @@ class RowOp(abc.ABC):
         """The same for the cotangent of a sole operand, given it and the result's cotangent."""
         return None
 
+    def pull_back(self) -> Kernel | None:
+        """The operation's own backward pass, if it has a better one than `xla` would give.
+
+        It takes a `Target` or None for plain XLA, the positions of the operands whose cotangents it
+        must return, the operands, the result and the result's cotangent.
+        """
+        return None
+
     def for_derivatives(self) -> "RowOp":
         """The operation without shortcuts that hold only for the operands it was given."""
         return self
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
+    def unshared(self) -> "RowOp | None":
+        """The operation, if there is one, that takes its shared vectors as one for each row."""
+        return None
+
+    def __call__(self, *operands: jax.Array) -> Any:
         if jax.sharding.get_abstract_mesh().explicit_axes:
             # Host data has no mesh in its type, but would be lowered under the one that is set.
             operands = tuple(
                 jax.sharding.reshard(x, P()) if jax.typeof(x).sharding.mesh.empty else x
                 for x in operands
             )
-        return _rowwise_p.bind(*operands, op=self)
+        results = _rowwise_p.bind(*operands, op=self)
+        return results if isinstance(self, _Derivative) else results[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Derivative(RowOp):
-    """The derivative of `op` in one operand, or its transpose, applied to one more operand."""
+    """The derivative of `op` in some of its operands, or its transpose. Its results are a list.
+
+    It takes the `arity` operands of `op`, then its result if it has a `pull_back`, and then a
+    tangent for each of `positions` or, if transposed, a cotangent for each result.
+    """
 
     op: RowOp
     arity: int
-    position: int
+    positions: tuple[int, ...]
     transposed: bool = False
 
     @property
@@ -91,87 +104,133 @@ class _Derivative(RowOp):
         return self.op.implementation
 
     @property
-    def shared(self) -> tuple[int, ...]:
-        is_shared = (
-            self.op.sums_into is not None if self.transposed else self.position in self.op.shared
-        )
-        return (*self.op.shared, self.arity) if is_shared else self.op.shared
+    def first_direction(self) -> int:
+        return self.arity + (self.op.pull_back() is not None)
 
     @property
-    def sums_into(self) -> int | None:
-        if not self.transposed:
-            return self.op.sums_into
-        return self.position if self.position in self.op.shared else None
+    def _tangent_sums(self) -> tuple[int | None, ...]:
+        return tuple(k if k in self.op.shared else None for k in self.positions)
 
-    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+    @property
+    def shared(self) -> tuple[int, ...]:
+        sums = self.op.sums_into if self.transposed else self._tangent_sums
+        directions = (k for k, into in enumerate(sums, self.first_direction) if into is not None)
+        return *self.op.shared, *directions
+
+    @property
+    def sums_into(self) -> tuple[int | None, ...]:
+        return self._tangent_sums if self.transposed else self.op.sums_into
+
+    def result(self, *operands: Any) -> list[tuple[int, np.dtype]]:
         if self.transposed:
-            return operands[self.position].shape[-1], operands[self.position].dtype
-        return self.op.result(*operands[:-1])
+            # A shared operand may be a scalar, and then its width is not used.
+            return [((0, *operands[k].shape)[-1], operands[k].dtype) for k in self.positions]
+        return _listed(self.op, self.op.result(*operands[: self.arity]))
 
-    def xla(self, *operands: jax.Array) -> jax.Array:
-        *primals, direction = operands
+    def xla(self, *operands: jax.Array) -> list[jax.Array]:
+        if self.transposed and (pull_back := self.op.pull_back()):
+            return pull_back(None, self.positions, *operands)
+        primals, directions = operands[: self.arity], [*operands[self.first_direction :]]
+        moved = [primals[k] for k in self.positions]
 
-        def partial(x: jax.Array) -> jax.Array:
-            return self.op.xla(*primals[: self.position], x, *primals[self.position + 1 :])
+        def partial(values: Sequence[jax.Array]) -> list[jax.Array]:
+            given = dict(enumerate(primals)) | dict(zip(self.positions, values, strict=True))
+            return _listed(self.op, self.op.xla(*given.values()))
 
         if self.transposed:
-            return jax.vjp(partial, primals[self.position])[1](direction)[0]
-        return jax.jvp(partial, (primals[self.position],), (direction,))[1]
+            return jax.vjp(partial, moved)[1](directions)[0]
+        return jax.jvp(partial, (moved,), (directions,))[1]
 
     def kernel(self) -> Kernel | None:
-        return self.op.backward_kernel() if self.transposed else None
+        if not self.transposed:
+            return None
+        if pull_back := self.op.pull_back():
+            return lambda target, *operands: pull_back(target, self.positions, *operands)
+        kernel = self.op.backward_kernel()
+        return None if kernel is None else lambda *arguments: [kernel(*arguments)]
+
+    def unshared(self) -> RowOp | None:
+        op = self.op.unshared()
+        return None if op is None else dataclasses.replace(self, op=op)
 
 
-def _row_spec(sharding: NamedSharding, rank: int) -> P:
-    """The sharding's spec for the leading axes, with rows left whole."""
-    return P(*(*sharding.spec, *[None] * rank)[: rank - 1], None)
+def _listed(op: RowOp, results: Any) -> list[Any]:
+    return [*results] if isinstance(op, _Derivative) else [results]
 
 
-def _abstract_eval(*operands: Any, op: RowOp) -> Any:
-    if op.sums_into is not None:
-        return operands[op.sums_into].update(weak_type=False)
-    width, dtype = op.result(*operands)
+def _apply(op: RowOp, *operands: jax.Array) -> list[jax.Array]:
+    return _listed(op, op(*operands))
+
+
+def _abstract_eval(*operands: Any, op: RowOp) -> list[Any]:
     first = operands[0]
-    sharding = first.sharding.update(spec=_row_spec(first.sharding, first.ndim))
-    return first.update((*first.shape[:-1], width), dtype, weak_type=False, sharding=sharding)
+    sharding = first.sharding.update(spec=row_sharding.row_spec(first.sharding, first.ndim))
+    return [
+        first.update((*first.shape[:-1], width), dtype, weak_type=False, sharding=sharding)
+        if into is None
+        else operands[into].update(weak_type=False)
+        for (width, dtype), into in zip(
+            _listed(op, op.result(*operands)), op.sums_into, strict=True
+        )
+    ]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: RowOp) -> tuple[Any, Any]:
-    terms = [
-        _Derivative(op.for_derivatives(), len(primals), position)(*primals, tangent)
-        for position, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero)
-    ]
-    return op(*primals), functools.reduce(jnp.add, terms)
+    moved = {k: tangent for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    derivative = _Derivative(op.for_derivatives(), len(primals), tuple(moved))
+    results = _apply(op, *primals)
+    kept = results if op.pull_back() else []
+    return results, derivative(*primals, *kept, *moved.values())
 
 
-def _transpose(cotangent: Any, *operands: Any, op: RowOp) -> list[Any]:
-    *primals, _ = operands
+def _transpose(cotangents: Sequence[Any], *operands: Any, op: RowOp) -> list[Any]:
+    primals = operands[: op.first_direction] if isinstance(op, _Derivative) else operands
     if not isinstance(op, _Derivative) or any(map(ad.is_undefined_primal, primals)):
         raise TypeError("An encoding is not linear, so it has no transpose. Use jax.vjp.")
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
     transposed = dataclasses.replace(op, transposed=not op.transposed)
-    result = None if isinstance(cotangent, ad.Zero) else transposed(*primals, cotangent)
-    return [*[None] * len(primals), result]
+    results = [None] * len(primals) + transposed(*primals, *map(ad.instantiate_zeros, cotangents))
+    return [
+        result if ad.is_undefined_primal(x) else None
+        for x, result in zip(operands, results, strict=True)
+    ]
 
 
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, op: RowOp
-) -> tuple[Any, int | None]:
+) -> tuple[list[Any], list[int | None]]:
+    count = len(op.sums_into)
     if all(dim is None for dim in dims):
-        return op(*operands), None
-    folds = op.sums_into is None and all(dims[k] is None for k in op.shared)
+        return _apply(op, *operands), [None] * count
+    folds = not any(op.sums_into) and all(dims[k] is None for k in op.shared)
     fronted = [
         x
         if folds and k in op.shared
         else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
         for k, (x, dim) in enumerate(zip(operands, dims, strict=True))
     ]
-    return op(*fronted) if folds else _in_turn(op, fronted, axis.explicit_mesh_axis), 0
+    if folds:
+        return _apply(op, *fronted), [0] * count
+    if (unshared := op.unshared()) is not None:
+        return _as_rows(op, unshared, fronted), [0] * count
+    return _in_turn(op, fronted, axis.explicit_mesh_axis), [0] * count
 
 
-def _in_turn(op: RowOp, operands: Sequence[jax.Array], mesh_axes: Any) -> jax.Array:
+def _as_rows(op: RowOp, unshared: RowOp, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The operation on each index of the first axis at once, by copying what its rows share."""
+    inner = tuple(range(1, operands[0].ndim - 1))
+    rows = [
+        row_sharding.for_each_row(jnp.expand_dims(x, inner), operands[0]) if k in op.shared else x
+        for k, x in enumerate(operands)
+    ]
+    results = zip(_apply(unshared, *rows), op.sums_into, strict=True)
+    return [result if into is None else result.sum(inner) for result, into in results]
+
+
+def _in_turn(op: RowOp, operands: Sequence[jax.Array], mesh_axes: Any) -> list[jax.Array]:
     """The operation on each index of the first axis, which is split over `mesh_axes`, if any."""
-    function = functools.partial(jax.lax.map, lambda each: op(*each))
+    function = functools.partial(jax.lax.map, lambda each: _apply(op, *each))
     if mesh_axes:
         function = jax.shard_map(
             function,
@@ -183,149 +242,64 @@ def _in_turn(op: RowOp, operands: Sequence[jax.Array], mesh_axes: Any) -> jax.Ar
     return function(operands)
 
 
-def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> jax.Array:
+def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> list[jax.Array]:
     batch = operands[0].shape[:-1]
-    if op.sums_into is None:
-        width, dtype = op.result(*operands)
-        shape = (*batch, width)
-    else:
-        shape, dtype = operands[op.sums_into].shape, operands[op.sums_into].dtype
-    if 0 in batch or 0 in shape:
-        return jnp.zeros(shape, dtype)
+    types = [
+        ((*batch, width) if into is None else operands[into].shape, dtype)
+        for (width, dtype), into in zip(
+            _listed(op, op.result(*operands)), op.sums_into, strict=True
+        )
+    ]
+    if 0 in batch or all(0 in shape for shape, _ in types):
+        return [jnp.zeros(shape, dtype) for shape, dtype in types]
     rows = [
         x if k in op.shared else x.reshape(math.prod(batch), x.shape[-1])
         for k, x in enumerate(operands)
     ]
     kernel = op.kernel()
 
-    def form(target: Target | None) -> jax.Array:
+    def form(target: Target | None) -> Any:
         return op.xla(*rows) if target is None or kernel is None else kernel(target, *rows)
 
     # The forms mix types on purpose, whatever the caller asks of their own code.
     with jax.numpy_dtype_promotion("standard"):
-        return backends.with_fallback(form, target, op.implementation).reshape(shape)
-
-
-def _by_shard(op: RowOp, local: Kernel, spec: P, count: int) -> tuple[Kernel, tuple[P, ...], P]:
-    """What each device runs if rows are split by `spec`, and its operands' and result's specs."""
-    specs = tuple(P() if k in op.shared else spec for k in range(count))
-    if op.sums_into is None:
-        return local, specs, spec
-    axes = tuple(jax.tree.leaves(tuple(spec)))
-    return lambda *operands: jax.lax.psum(local(*operands), axes), specs, P()
-
-
-def _partitioned(op: RowOp, local: Kernel, ranks: Sequence[int]) -> Kernel:
-    """XLA cannot split a custom call by itself: it would gather every row on every device."""
-
-    def partition(mesh: Any, operands: Sequence[Any], result: Any) -> tuple[Any, ...]:
-        leader = result if op.sums_into is None else operands[0]
-        if not isinstance(leader.sharding, NamedSharding):
-            # Without the axes' names a split can be kept, but not changed or summed over.
-            whole = NamedSharding(Mesh(list(leader.sharding.device_set), "devices"), P())
-            keeps_rows = (
-                _divides(leader)
-                and leader.sharding.shard_shape(leader.shape)[-1] == leader.shape[-1]
-            )
-            rows = leader.sharding if keeps_rows and op.sums_into is None else whole
-            return (
-                mesh,
-                local,
-                rows,
-                tuple(whole if k in op.shared else rows for k in range(len(ranks))),
-            )
-        spec = _row_spec(leader.sharding, ranks[0])
-        if op.sums_into is not None and not _divides(leader):
-            # XLA would pad the shards, and the padding must not be summed.
-            spec = P()
-        function, specs, out = _by_shard(op, local, spec, len(operands))
-        return (
-            mesh,
-            function,
-            NamedSharding(mesh, out),
-            tuple(NamedSharding(mesh, s) for s in specs),
-        )
-
-    batch = [f"b{axis}" for axis in range(ranks[0] - 1)]
-    factors = [
-        [f"s{k}_{axis}" for axis in range(rank)] if k in op.shared else [*batch, f"f{k}"]
-        for k, rank in enumerate(ranks)
-    ]
-    out = [*batch, "n"] if op.sums_into is None else factors[op.sums_into]
-    whole = [name for name in dict.fromkeys(itertools.chain(*factors, out)) if name not in batch]
-    # It refuses a function that holds constants, unless they are inside a jit.
-    function = custom_partitioning(lambda *operands: jax.jit(local)(*operands))
-    function.def_partition(
-        partition,
-        sharding_rule=SdyShardingRule(
-            tuple(ArrayMapping(*names) for names in factors),
-            (ArrayMapping(*out),),
-            need_replication_factors=tuple(whole),
-        ),
-    )
-    return function
-
-
-def _divides(array: Any) -> bool:
-    try:
-        array.sharding.shard_shape(array.shape)
-    except ValueError:
-        return False
-    return True
-
-
-def _over_explicit_axes(op: RowOp, out: Any, *operands: jax.Array) -> jax.Array:
-    """`shard_map` brings the operation back to `_lower`, on one device's rows."""
-    rows = jax.typeof(operands[0])
-    mesh = rows.sharding.mesh
-    function, specs, spec = _by_shard(op, op, _row_spec(rows.sharding, rows.ndim), len(operands))
-    result = jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=specs,
-        out_specs=spec,
-        axis_names=set(mesh.explicit_axes),
-        check_vma=False,
-    )(
-        *(
-            jax.sharding.reshard(x, NamedSharding(mesh, s))
-            for x, s in zip(operands, specs, strict=True)
-        )
-    )
-    return jax.sharding.reshard(result, NamedSharding(mesh, out.sharding.spec))
+        results = _listed(op, backends.with_fallback(form, target, op.implementation))
+    return [result.reshape(shape) for result, (shape, _) in zip(results, types, strict=True)]
 
 
 def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
-    (out,) = ctx.avals_out
+    roles = row_sharding.Roles(op.shared, op.sums_into)
     if ctx.avals_in[0].sharding.mesh.explicit_axes:
-        function: Kernel = functools.partial(_over_explicit_axes, op, out)
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+        # `shard_map` brings the operation back here, on one device's rows.
+        function: Kernel = functools.partial(
+            row_sharding.over_explicit_axes, roles, functools.partial(_apply, op), ctx.avals_out
+        )
+        return mlir.lower_fun(function)(ctx, *values)
 
     target = None
     if op.kernel() is not None:
         target = backends.target(op.implementation, platform, jax_internals.lowering_device(ctx))
     function = functools.partial(_flattened, op, target)
     if jax_internals.spans_devices(ctx):
-        function = _partitioned(op, function, [aval.ndim for aval in ctx.avals_in])
+        function = row_sharding.partitioned(roles, function, [aval.ndim for aval in ctx.avals_in])
         ctx = jax_internals.with_concrete_mesh(ctx)
     with jax_internals.unchecked_variance():
-        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in (*ctx.avals_in, out)]
-        ctx = ctx.replace(avals_in=plain[:-1], avals_out=plain[-1:])
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+        avals_in, avals_out = (
+            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+            for avals in (ctx.avals_in, ctx.avals_out)
+        )
+        ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+        return mlir.lower_fun(function)(ctx, *values)
 
 
-@functools.partial(jax.jit, static_argnames="op")
-def _compiled(*operands: jax.Array, op: RowOp) -> jax.Array:
-    return op(*operands)
-
-
-def _evaluate(*operands: jax.Array, op: RowOp) -> jax.Array:
-    # Each of these would run `_compiled` unjitted, and so come back here.
+def _evaluate(*operands: jax.Array, op: RowOp) -> list[jax.Array]:
+    # Each of these would run the program unjitted, and so come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _compiled(*operands, op=op)
+        return programs.run(_apply, (op,), *operands)
 
 
 _rowwise_p = Primitive("qdp_rowwise")
+_rowwise_p.multiple_results = True
 _rowwise_p.def_abstract_eval(_abstract_eval)
 _rowwise_p.def_impl(_evaluate)
 ad.primitive_jvps[_rowwise_p] = _jvp

@@ -33,3 +33,9 @@ def compiled(
 
     bound.__name__ = function.__name__
     return jax.jit(bound, donate_argnums=donate)
+
+
+def run(function: Callable[..., Any], static: tuple[Hashable, ...], *arrays: Any) -> Any:
+    """`function(*static, *arrays)`, compiled. The arrays may be in lists."""
+    shapes = tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(arrays))
+    return compiled(function, shapes, *static)(*arrays)

@@ -24,6 +24,9 @@ _MAX_TRACES = 32
 def states_of(function: Callable[..., Any], rows: jax.Array) -> jax.Array:
     """Calls the user's function. This is the only place where its result is taken as states."""
     states = function(rows)
+    # A `Circuit` lives a layer above, and so is known by its method.
+    if callable(getattr(states, "state", None)):
+        states = states.state()
     if getattr(states, "shape", ())[:-1] != rows.shape[:-1]:
         raise ValueError(
             f"`encoding` must map (rows, {rows.shape[-1]}) to (rows, amplitudes); for {len(rows)} "

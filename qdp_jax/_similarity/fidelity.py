@@ -16,6 +16,7 @@ from qdp_jax._core import checks, memory, tracing
 from qdp_jax._core.arrays import default_device
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_counts import RowCounts, is_on_one_device, resized
+from qdp_jax._core.row_sharding import varying_alike
 from qdp_jax._encodings.function import CHECKED_ROWS
 from qdp_jax._encodings.registry import EncodingLike, resolve
 from qdp_jax._encodings.spec import EncoderSpec, Spec, with_angles_kept
@@ -171,14 +172,4 @@ def _matrix(
         )
     op = Fidelities(form, limit, len(data) == 1, len(constants))
     op.tile_rows(backward=True)
-    return op(*_varying_alike(x, y, *constants))
-
-
-def _varying_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """Inside `shard_map`, marks all as varying where any does, so that their gradients add up."""
-    each = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = [tuple(frozenset().union(*each) - axes) for axes in each]
-    return [
-        jax.lax.pcast(array, axes, to="varying") if axes else array
-        for array, axes in zip(arrays, missing, strict=True)
-    ]
+    return op(*varying_alike(x, y, *constants))

@@ -1,0 +1,1 @@
+"""Kernels that run circuits as phases and Hadamard transforms, and read Pauli products out."""

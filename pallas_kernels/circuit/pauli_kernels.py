@@ -1,0 +1,120 @@
+"""Expectations of Pauli products, and their gradient, in one pass over the states.
+
+A table has a line for each slot: the Z masks of its terms, then the bits that they all flip, and
+then whether they have an odd number of Ys. With u(b) = conj ψ(b ^ flips), times i if odd, a term's
+value is Σ sign(b) Re(u(b) ψ(b)), and its cotangent in ψ is 2 sign(b) u(b).
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax.pallas_kernels.arithmetic import hadamard
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, select
+from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
+from qdp_jax.pallas_kernels.backend.launch import launch
+from qdp_jax.pallas_kernels.backend.ops import load, positions, store
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet, inverse
+from qdp_jax.pallas_kernels.circuit.signs import Signs
+from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
+
+
+def pauli_sums(states: jax.Array, table: np.ndarray, target: Target) -> jax.Array:
+    """Each term's value, (rows, slots × width)."""
+    tile, rows = _tile(states), len(states)
+    out = jax.ShapeDtypeStruct((rows << tile.outer_bits, table.size // 2), states.real.dtype)
+    sums = _launch(_sums_kernel, "paulis", [states], table, out, target)
+    return sums.reshape(rows, 1 << tile.outer_bits, -1).sum(1)
+
+
+def pauli_cotangents(
+    states: jax.Array, weights: jax.Array, table: np.ndarray, target: Target
+) -> jax.Array:
+    """The cotangent of the states, given that of `pauli_sums`."""
+    out = jax.ShapeDtypeStruct(states.shape, states.dtype)
+    return _launch(_cotangents_kernel, "paulis_backward", [states, weights], table, out, target)
+
+
+def _tile(states: jax.Array) -> Tile:
+    return tiles_for(states.shape[1].bit_length() - 1, states.dtype)[0]
+
+
+def _launch(
+    kernel: Any, name: str, operands: list[jax.Array], table: np.ndarray, out: Any, target: Target
+) -> jax.Array:
+    tile, is_diagonal = _tile(operands[0]), not table[:, table.shape[1] // 2 :].any()
+
+    def body(table_ref: Any, states_ref: Any, *refs: Any) -> None:
+        sheet = Sheet(tile, states_ref.shape[0])
+        kernel(_Slots(sheet, table_ref, states_ref, is_diagonal), *refs)
+
+    return launch(
+        body,
+        [jnp.asarray(table), *operands],
+        [out],
+        name=name,
+        programs=tile.programs(len(operands[0])),
+        warps=tile.warps,
+        target=target,
+    )[0]
+
+
+class _Slots:
+    """A table's slots, on this program's sheet."""
+
+    def __init__(self, sheet: Sheet, table: Any, states: Any, is_diagonal: bool) -> None:
+        self.sheet, self.width, self.states = sheet, table.shape[1] // 2, sheet.load(states)
+        self._table, self._states_ref, self._is_diagonal = table, states, is_diagonal
+
+    def columns(self, slot: Any) -> jax.Array:
+        return slot * self.width + positions(self.width, 1)
+
+    def signs(self, slot: Any) -> Signs:
+        def masks(axis: int) -> jax.Array:
+            return load(self._table, slot, positions(self.width, axis))
+
+        return self.sheet.signs(masks, self._states_ref.dtype)
+
+    def partners(self, slot: Any) -> Pair:
+        """u, at each index of the sheet."""
+        if self._is_diagonal:
+            return Pair(self.states.re, -self.states.imag)
+        flips, is_odd = (load(self._table, slot, self.width + k) for k in range(2))
+        other = self.sheet.load_flipped(self._states_ref, flips)
+        return select(is_odd == 1, Pair(other.imag, other.re), Pair(other.re, -other.imag))
+
+    def fold(self, function: Any, carry: Any) -> Any:
+        if self._table.shape[0] == 1:
+            return function(jnp.int32(0), carry)
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(self._table.shape[0]), function, carry)
+
+
+def _sums_kernel(slots: _Slots, out_ref: Any) -> None:
+    sheet = slots.sheet
+
+    def one_slot(slot: jax.Array, _: None) -> None:
+        products = slots.partners(slot).times(slots.states).re
+        scale = scale_for(sheet.reduce(jnp.max, abs(products)))
+        sums = slots.signs(slot).collect(products * scale * HELD_NORM)
+        sums = sums * (1 / HELD_NORM) * inverse(scale)
+        store(out_ref, sheet.block, slots.columns(slot), sums, sheet.exists)
+
+    slots.fold(one_slot, None)
+
+
+def _cotangents_kernel(slots: _Slots, weights_ref: Any, out_ref: Any) -> None:
+    sheet = slots.sheet
+
+    def one_slot(slot: jax.Array, total: Pair) -> Pair:
+        weights = load(weights_ref, sheet.rows, slots.columns(slot), sheet.exists)
+        scale = scale_for(sheet.reduce(jnp.max, abs(weights)))
+        parts = hadamard.halves(weights * scale * HELD_NORM)
+        factors = functools.reduce(jnp.add, map(slots.signs(slot).spread, parts))
+        return total.plus(slots.partners(slot).scaled(factors * (2 / HELD_NORM) * inverse(scale)))
+
+    zeros = jnp.zeros_like(slots.states.re)
+    sheet.store(out_ref, slots.fold(one_slot, Pair(zeros, zeros)))

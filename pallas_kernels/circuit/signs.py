@@ -1,0 +1,77 @@
+"""Sums of signed terms on a sheet, and their transposes, as products of small matrices.
+
+A term's sign at an index is its sign on the line times its sign on the column. So Σ θ_j sign_j is
+(line signs × θ) @ (column signs), and the matrix units compute it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from qdp_jax.pallas_kernels.arithmetic import hadamard, turns
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
+from qdp_jax.pallas_kernels.backend.ops import ptx
+
+# Float16 holds whole numbers of these parts of a turn exactly, up to half a turn.
+_COARSE_BITS = 12
+
+
+def is_odd(masks: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.population_count(masks & index) & 1 == 1
+
+
+def plus_or_minus(odd: jax.Array, dtype: Any) -> jax.Array:
+    one = jnp.ones(odd.shape, dtype)
+    return jnp.where(odd, -one, one)
+
+
+class Signs(NamedTuple):
+    """Where each term is negative on the lines, (height, terms), and its signs, (terms, width).
+
+    `odd_lines` is None if each line is a whole state.
+    """
+
+    odd_lines: jax.Array | None
+    columns: jax.Array
+
+    def on_lines(self, values: jax.Array) -> jax.Array:
+        if self.odd_lines is None:
+            return values
+        odd, values = jnp.broadcast_arrays(self.odd_lines, values)
+        return jnp.where(odd, -values, values)
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """Σ_j values_j sign_j at each index, for values that the signs' type holds."""
+        left = self.on_lines(values.astype(self.columns.dtype))
+        return hadamard.split_product([left], [self.columns])
+
+    def collect(self, sheet: jax.Array) -> jax.Array:
+        """Σ sheet × sign_j over each state's part of the sheet, which must fit the signs' type."""
+        parts = [sheet] if sheet.dtype == self.columns.dtype else hadamard.halves(sheet)
+        sums = self.on_lines(hadamard.split_product(parts, [self.columns.T]))
+        return sums if self.odd_lines is None else jnp.sum(sums, -2, keepdims=True)
+
+    def phasors(self, phases: jax.Array, has_ptx: bool = False) -> Pair:
+        """exp(i Σ_j phases_j sign_j), for phases in signed turns."""
+        bits = 8 * phases.dtype.itemsize
+        real, fine_bits = jnp.dtype(f"float{bits}"), bits - _COARSE_BITS
+        # The coarse parts add up exactly, so whole turns come off before anything is rounded.
+        coarse = (phases + (1 << fine_bits - 1)) >> fine_bits
+        fine = (phases << _COARSE_BITS).astype(real) * 2.0**-bits
+        theta = self.spread(fine) + _within_half_a_turn(self.spread(coarse.astype(real)))
+        if has_ptx and bits == 32:
+            theta *= 2 * math.pi / 2**_COARSE_BITS
+            return Pair(ptx("cos.approx.ftz.f32", theta), ptx("sin.approx.ftz.f32", theta))
+        signed = (theta * 2.0 ** (fine_bits - 2)).astype(phases.dtype) << 2
+        return turns.phasor(jax.lax.bitcast_convert_type(signed, f"uint{bits}"))
+
+
+def _within_half_a_turn(coarse: jax.Array) -> jax.Array:
+    """Adding a large number puts a whole number in a float's last bits, where a mask reduces it."""
+    info, half = jnp.finfo(coarse.dtype), 1 << _COARSE_BITS - 1
+    large, its_bits = 2.0**info.nmant, info.maxexp - 1 + info.nmant << info.nmant
+    bits = jax.lax.bitcast_convert_type(coarse + (1.5 * large + half), f"int{info.bits}")
+    reduced = jax.lax.bitcast_convert_type(bits & (2 * half - 1) | its_bits, coarse.dtype)
+    return reduced - (large + half)

@@ -1,0 +1,74 @@
+"""Which bits of the index a program holds, and the shape of the sheet that it holds them in."""
+
+import dataclasses
+
+import numpy as np
+
+from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
+
+# Up to this many qubits, each line of a sheet is a whole state.
+_LINE_BITS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """The `low` lowest bits, and `high` more from `start`. The lowest number the sheet's columns.
+
+    A tile with high bits transforms only those. Its low ones make its loads long enough.
+    """
+
+    qubits: int
+    low: int
+    start: int
+    high: int
+    height: int
+    width: int
+    warps: int
+
+    @property
+    def has_lines(self) -> bool:
+        """Whether each line of the sheet is another state."""
+        return self.qubits <= _LINE_BITS
+
+    @property
+    def bits(self) -> list[int]:
+        return [*range(self.low), *range(self.start, self.start + self.high)]
+
+    @property
+    def outer_bits(self) -> int:
+        """How many bits tell a state's tiles apart."""
+        return self.qubits - self.low - self.high
+
+    @property
+    def bit_order(self) -> list[int]:
+        """The index's bits as a kernel numbers them: columns, then lines, then tiles."""
+        return self.bits + sorted({*range(self.qubits)} - {*self.bits})
+
+    def transformed(self, axis: int) -> list[bool]:
+        """Whether each bit of a position along this axis of the sheet is transformed."""
+        held = [not self.high] * self.low + [True] * self.high
+        columns, lines = ceil_log2(self.width), ceil_log2(self.height)
+        padded = held + [False] * (columns + lines)
+        return padded[:columns] if axis else padded[columns : columns + lines]
+
+    def programs(self, rows: int) -> int:
+        return -(-rows // self.height) if self.has_lines else rows << self.outer_bits
+
+
+def tiles_for(qubits: int, dtype: np.dtype) -> list[Tile]:
+    """Tiles that between them transform every bit once, lowest bits first."""
+    if qubits <= _LINE_BITS:
+        return [Tile(qubits, qubits, qubits, 0, MIN_SIDE, max(1 << qubits, MIN_SIDE), 1)]
+    # A state and its cotangent must fit the registers, and a load must take at least 64 bytes.
+    most, least_low = (12, 3) if dtype == np.complex64 else (10, 2)
+    bits = min(qubits, most)
+    width = max(1 << bits // 2, MIN_SIDE)
+    height = max((1 << bits) // width, MIN_SIDE)
+    shape = height, width, 4 if bits >= most - 1 else 1
+    tiles, done = [Tile(qubits, bits, bits, 0, *shape)], bits
+    for left in range(-(-(qubits - bits) // (most - least_low)), 0, -1):
+        high = (qubits - done) // left
+        tiles.append(Tile(qubits, bits - high, done, high, *shape))
+        done += high
+    return tiles

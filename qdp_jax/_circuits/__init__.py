@@ -1,0 +1,1 @@
+"""Circuits, their schedule as steps of phases and Hadamard transforms, and their readout."""

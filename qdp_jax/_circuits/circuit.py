@@ -1,0 +1,298 @@
+"""`Circuit`: records gates, and checks each as it is placed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from qdp_jax._circuits import arguments
+from qdp_jax._circuits.angles import as_angles
+from qdp_jax._circuits.gates import Gate
+from qdp_jax._circuits.observables import factors
+from qdp_jax._circuits.schedule import Phases
+from qdp_jax._circuits.states import Options, final_states
+from qdp_jax._core import checks
+from qdp_jax._core.backends import IMPLEMENTATIONS
+from qdp_jax._encodings.api import Implementation, Invalid, Order
+
+Wires = int | Iterable[int] | None
+# One pair or triple of wires, or a list of them.
+Groups = Sequence[int] | Iterable[Sequence[int]]
+
+
+@jax.tree_util.register_pytree_node_class
+class Circuit:
+    """A quantum circuit whose angles may differ by row, or be shared by all rows.
+
+    A circuit is immutable: each gate method returns a new one. Nothing is computed until `state`
+    or a readout such as `expectation` asks. It is a pytree whose leaves are the angles and the
+    initial states, so it passes through `jit`, `vmap` and `grad`.
+
+    Gates have Qiskit's and PennyLane's matrices, global phase included, and controls come first.
+    One call places many gates, in the order given. With a list of G wires or pairs, or `wires=None`
+    for every wire, angles are (..., G). With one wire or one pair they are (...). A scalar serves
+    every gate. The leading axes are batch axes, and broadcast.
+
+    Args:
+        num_qubits: n, from 1 to 30.
+        initial: States to start from, (..., 2**n), taken as they are. By default, |0⟩.
+        order: "little" makes wire k bit k of the index, and "big" makes wire 0 the highest.
+        dtype: complex64 by default, or complex128 if angles or `initial` are 64-bit floats under
+            `jax_enable_x64`.
+        invalid: What fills a row with a NaN or infinite angle, "nan" or "zero". Its gradient is 0.
+        implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
+
+    Raises:
+        ValueError: Here for an argument out of range. In a gate method, for a wire that is out of
+            range or repeated in a gate, or for angles of the wrong shape.
+
+    Example:
+        >>> x = jnp.array([[0.0, 0.0], [jnp.pi, 0.0]])
+        >>> circuit = qdp_jax.Circuit(2).ry(x).cx((0, 1))
+        >>> qdp_jax.probabilities(circuit).round(3).tolist()
+        [[1.0, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, 1.0]]
+    """
+
+    __slots__ = "_angles", "_batch", "_gates", "_initial", "_options"
+    _options: Options
+    _gates: tuple[Gate, ...]
+    # An array for each gate that has angles.
+    _angles: tuple[Any, ...]
+    _initial: Any
+    # None after JAX has rebuilt the circuit, perhaps with other axes on its leaves.
+    _batch: tuple[int, ...] | None
+
+    def __init__(
+        self,
+        num_qubits: int,
+        *,
+        initial: ArrayLike | None = None,
+        order: Order = "little",
+        dtype: DTypeLike | None = None,
+        invalid: Invalid = "nan",
+        implementation: Implementation = None,
+    ) -> None:
+        self._options = Options(
+            arguments.qubit_count(checks.whole_number("num_qubits", num_qubits)),
+            checks.one_of("order", order, ("little", "big")),
+            None if dtype is None else arguments.complex_dtype(dtype).name,
+            checks.one_of("invalid", invalid, ("nan", "zero")),
+            checks.one_of("implementation", implementation, IMPLEMENTATIONS),
+        )
+        self._gates, self._angles, self._initial, self._batch = (), (), None, ()
+        if initial is not None:
+            self._initial = arguments.states(initial, self.num_qubits)
+            self._batch = self._initial.shape[:-1]
+
+    @property
+    def num_qubits(self) -> int:
+        """The number of wires."""
+        return self._options.qubits
+
+    @property
+    def order(self) -> str:
+        """Which bit of the index wire 0 is: the lowest if "little", and the highest if "big"."""
+        return self._options.order
+
+    def h(self, wires: Wires = None) -> "Circuit":
+        """A Hadamard gate on each of `wires`."""
+        return self._place("h", wires)
+
+    def x(self, wires: Wires = None) -> "Circuit":
+        """A Pauli X gate on each of `wires`."""
+        return self._place("x", wires)
+
+    def y(self, wires: Wires = None) -> "Circuit":
+        """A Pauli Y gate on each of `wires`."""
+        return self._place("y", wires)
+
+    def z(self, wires: Wires = None) -> "Circuit":
+        """A Pauli Z gate on each of `wires`."""
+        return self._place("z", wires)
+
+    def s(self, wires: Wires = None) -> "Circuit":
+        """diag(1, i) on each of `wires`."""
+        return self._place("s", wires)
+
+    def t(self, wires: Wires = None) -> "Circuit":
+        """diag(1, exp(iπ/4)) on each of `wires`."""
+        return self._place("t", wires)
+
+    def sx(self, wires: Wires = None) -> "Circuit":
+        """The square root of X on each of `wires`."""
+        return self._place("sx", wires)
+
+    def rx(self, angles: ArrayLike, wires: Wires = None) -> "Circuit":
+        """exp(−i angle X / 2) on each of `wires`. Angles are (..., G), or (...) for one wire."""
+        return self._rotate("rx", angles, wires)
+
+    def ry(self, angles: ArrayLike, wires: Wires = None) -> "Circuit":
+        """exp(−i angle Y / 2) on each of `wires`. Angles are (..., G), or (...) for one wire."""
+        return self._rotate("ry", angles, wires)
+
+    def rz(self, angles: ArrayLike, wires: Wires = None) -> "Circuit":
+        """exp(−i angle Z / 2) on each of `wires`. Angles are (..., G), or (...) for one wire."""
+        return self._rotate("rz", angles, wires)
+
+    def p(self, angles: ArrayLike, wires: Wires = None) -> "Circuit":
+        """diag(1, exp(i angle)) on each of `wires`. Angles are (..., G), or (...) for one wire."""
+        return self._rotate("p", angles, wires)
+
+    def rot(self, angles: ArrayLike, wires: Wires = None) -> "Circuit":
+        """RZ(a0), then RY(a1), then RZ(a2). Angles are (..., G, 3), or (..., 3) for one wire."""
+        return self._rotate("rot", angles, wires)
+
+    def cx(self, pairs: Groups) -> "Circuit":
+        """A CNOT on each (control, target) of `pairs`. These cost nothing to run."""
+        return self._place("cx", pairs, 2)
+
+    def cy(self, pairs: Groups) -> "Circuit":
+        """A controlled Y on each (control, target) of `pairs`."""
+        return self._place("cy", pairs, 2)
+
+    def cz(self, pairs: Groups) -> "Circuit":
+        """A controlled Z on each of `pairs`."""
+        return self._place("cz", pairs, 2)
+
+    def swap(self, pairs: Groups) -> "Circuit":
+        """Exchanges the wires of each of `pairs`."""
+        return self._place("swap", pairs, 2)
+
+    def crx(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """A controlled RX on each (control, target). Angles are (..., G), or (...) for one pair."""
+        return self._rotate("crx", angles, pairs, 2)
+
+    def cry(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """A controlled RY on each (control, target). Angles are (..., G), or (...) for one pair."""
+        return self._rotate("cry", angles, pairs, 2)
+
+    def crz(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """A controlled RZ on each (control, target). Angles are (..., G), or (...) for one pair."""
+        return self._rotate("crz", angles, pairs, 2)
+
+    def cp(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """diag(1, 1, 1, exp(i angle)) on each pair. Angles are (..., G), or (...) for one pair."""
+        return self._rotate("cp", angles, pairs, 2)
+
+    def rxx(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """exp(−i angle X⊗X / 2) on each pair. Angles are (..., G), or (...) for one pair."""
+        return self._rotate("rxx", angles, pairs, 2)
+
+    def ryy(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """exp(−i angle Y⊗Y / 2) on each pair. Angles are (..., G), or (...) for one pair."""
+        return self._rotate("ryy", angles, pairs, 2)
+
+    def rzz(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """exp(−i angle Z⊗Z / 2) on each pair. Angles are (..., G), or (...) for one pair."""
+        return self._rotate("rzz", angles, pairs, 2)
+
+    def ccx(self, triples: Groups) -> "Circuit":
+        """A Toffoli gate on each (control, control, target) of `triples`."""
+        return self._place("ccx", triples, 3)
+
+    def pauli_rotation(self, angle: ArrayLike, pauli: str) -> "Circuit":
+        """exp(−i angle P / 2), for a product P such as "X0 Y2" and an angle of shape (...).
+
+        With P = "I" it is a global phase.
+        """
+        letters, values = factors(pauli, self.num_qubits), as_angles(angle, "pauli_rotation")
+        gate = Gate("".join(letters.values()), (tuple(letters),), True, False, np.ndim(values))
+        return self._followed_by((gate,), (values,), np.shape(values))
+
+    def then(self, other: "Circuit") -> "Circuit":
+        """This circuit followed by the gates of `other`. This one's order and options hold.
+
+        Raises:
+            ValueError: If `other` has initial states, or another number of qubits.
+        """
+        if not isinstance(other, Circuit):
+            raise TypeError(f"`then` takes a Circuit, got {type(other).__name__}.")
+        if other._initial is not None:
+            raise ValueError("A circuit with `initial` states cannot follow another.")
+        if other.num_qubits != self.num_qubits:
+            raise ValueError(
+                f"`then` takes a circuit of {self.num_qubits} qubits, got {other.num_qubits}."
+            )
+        other, batch = other._aligned()
+        return self._followed_by(other._gates, other._angles, batch)
+
+    def adjoint(self) -> "Circuit":
+        """The circuit that undoes this one.
+
+        Raises:
+            ValueError: If this one has initial states.
+        """
+        if self._initial is not None:
+            raise ValueError(
+                "A circuit with `initial` states has no adjoint. Build its gates apart."
+            )
+        gates = tuple(gate._replace(inverted=not gate.inverted) for gate in self._gates[::-1])
+        return self._of(self._options, gates, self._angles[::-1], None, self._batch)
+
+    def state(self) -> jax.Array:
+        """The final states, (..., 2**n)."""
+        return self._states(Phases.ALL)
+
+    def _states(self, phases: Phases) -> jax.Array:
+        circuit, _ = self._aligned()
+        return final_states(
+            self._options, circuit._gates, circuit._angles, circuit._initial, phases
+        )
+
+    def _place(self, name: str, wires: Any, size: int = 1) -> "Circuit":
+        places, _ = arguments.places(name, wires, size, self.num_qubits)
+        return self._followed_by((Gate(name, places),), (), ())
+
+    def _rotate(self, name: str, angles: Any, wires: Any, size: int = 1) -> "Circuit":
+        places, is_list = arguments.places(name, wires, size, self.num_qubits)
+        values = as_angles(angles, name)
+        if name == "rot" and not np.ndim(values):
+            values = as_angles([values] * 3, name)
+        gate = arguments.rotation(name, places, is_list, np.shape(values))
+        return self._followed_by((gate,), (values,), np.shape(values)[: gate.batch_rank])
+
+    def _followed_by(
+        self, gates: tuple[Gate, ...], angles: tuple[Any, ...], batch: tuple[int, ...]
+    ) -> "Circuit":
+        first, earlier = self._aligned()
+        batch = arguments.joint_batch(earlier, batch)
+        gates, angles = first._gates + gates, first._angles + angles
+        return self._of(self._options, gates, angles, first._initial, batch)
+
+    def _aligned(self) -> tuple["Circuit", tuple[int, ...]]:
+        """The circuit and its batch shape, once axes that `vmap` added to its leaves line up."""
+        if self._batch is not None:
+            return self, self._batch
+        gates, angles, initial, batch = arguments.aligned(self._gates, self._angles, self._initial)
+        return self._of(self._options, gates, angles, initial, batch), batch
+
+    @classmethod
+    def _of(cls, *fields: Any) -> "Circuit":
+        circuit = object.__new__(cls)
+        circuit._options, circuit._gates, circuit._angles, circuit._initial, circuit._batch = fields
+        return circuit
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        """For JAX: the leaves, and all that is static."""
+        return (self._angles, self._initial), (self._options, self._gates)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "Circuit":
+        """For JAX: the inverse of `tree_flatten`."""
+        return cls._of(*static, *leaves, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        gates = [tuple(gate) for gate in self._gates]
+        leaves = {"angles": self._angles, "initial": self._initial}
+        return {"version": 1, "options": tuple(self._options), "gates": gates, **leaves}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._options = Options(*saved["options"])
+        self._gates = tuple(Gate(*gate) for gate in saved["gates"])
+        self._angles, self._initial, self._batch = saved["angles"], saved["initial"], None
+
+    def __repr__(self) -> str:
+        count = sum(len(gate.places) for gate in self._gates)
+        return f"<Circuit of {self.num_qubits} qubits and {count} gates>"

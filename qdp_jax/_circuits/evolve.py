@@ -1,0 +1,164 @@
+"""The operation that runs a schedule, and its gradient by the adjoint method."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits.plain_steps import PlainSteps
+from qdp_jax._circuits.schedule import Schedule
+from qdp_jax._core.primitive import Kernel, RowOp
+from qdp_jax.pallas_kernels.arithmetic.turns import narrowed, to_turns
+from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.circuit import steps
+
+_OWN, _SHARED, _INITIAL = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evolve(RowOp):
+    """From each row's own angles, the shared angles and any initial states, to the final states."""
+
+    schedule: Schedule
+    dtype: np.dtype
+    invalid: str
+    implementation: str | None
+    shares: bool = True
+
+    @property
+    def qubits(self) -> int:
+        return len(self.schedule.sources)
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        return (_SHARED,) * self.shares
+
+    def unshared(self) -> "Evolve":
+        return dataclasses.replace(self, shares=False)
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return 1 << self.qubits, self.dtype
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        return self._states(None, *operands)
+
+    def kernel(self) -> Kernel:
+        return self._states
+
+    def pull_back(self) -> Kernel:
+        return self._cotangents
+
+    def _states(
+        self, target: Target | None, own: jax.Array, shared: jax.Array, *initial: jax.Array
+    ) -> jax.Array:
+        angles = own, jnp.atleast_2d(shared)
+        form, fill = self._form(target, angles), 0 if self.invalid == "zero" else np.nan * (1 + 1j)
+        if initial:
+            states = linearly_indexed(initial[0], self.schedule.sources)
+        else:
+            states = self._start(len(own))
+        tables = steps.tables_for(
+            self.schedule.steps, form.bit_orders, own.shape[1], form.most_slots
+        )
+        # A kernel carries the fill through for nothing. Filling last cuts a row out of derivatives.
+        if target is not None:
+            states = jnp.where(_is_finite(*angles), states, fill)
+        (states,) = steps.in_turn(tables, lambda *visit: form.visit(*visit)[0], [states])
+        return jnp.where(_is_finite(*angles), states, fill) if target is None else states
+
+    def _start(self, rows: int) -> jax.Array:
+        shape = rows, 1 << self.qubits
+        if self.schedule.starts_uniform:
+            return jnp.full(shape, 2 ** (-self.qubits / 2), self.dtype)
+        return (jax.lax.broadcasted_iota(jnp.int32, shape, 1) == 0).astype(self.dtype)
+
+    def _cotangents(
+        self, target: Target | None, wanted: Sequence[int], *operands: jax.Array
+    ) -> list[jax.Array]:
+        """Undoes each step on the states and their cotangents, and so stores nothing for each."""
+        own, shared, *initial, states, cotangents = operands
+        angles = own, jnp.atleast_2d(shared)
+        form = self._form(target, angles)
+        valid = _is_finite(*angles, *(x[:, :1] for x in initial))
+        pair = [states, cotangents]
+        if target is None:
+            # Higher derivatives would meet an invalid row's NaNs.
+            pair = [jnp.where(valid, x, 0) for x in pair]
+
+        def visit(tile: int, table: jax.Array, carry: Any) -> Any:
+            pair, sums = form.visit(tile, table, carry[0])
+            codes = steps.Table.of(table).codes.ravel()
+            sums = jnp.where(valid, sums, 0)
+            return pair, {
+                k: _added(total, sums, codes, own.shape[1] * k) for k, total in carry[1].items()
+            }
+
+        undone = self._undone(wanted, own.shape[1])
+        tables = steps.tables_for(undone, form.bit_orders, own.shape[1], form.most_slots)
+        totals = {k: jnp.zeros_like(angles[k]) for k in wanted if k != _INITIAL}
+        (_, cotangents), totals = steps.in_turn(tables, visit, (pair, totals))
+        if _INITIAL in wanted:
+            cotangents = linearly_indexed(cotangents, self.schedule.destinations)
+            totals[_INITIAL] = jnp.where(valid, cotangents, 0)
+        return [totals[k] for k in wanted]
+
+    def _undone(self, wanted: Sequence[int], own: int) -> steps.Steps:
+        """The steps from the last to the first that a wanted gradient depends on."""
+        undone = [*self.schedule.steps]
+        if _INITIAL not in wanted:
+            matters = (
+                any(term.multiple and (term.column >= own) in wanted for term in step)
+                for step in undone
+            )
+            undone = undone[next((k for k, each in enumerate(matters) if each), len(undone)) :]
+        return tuple(undone[::-1])
+
+    def _form(self, target: Target | None, angles: Sequence[jax.Array]) -> Any:
+        bits = jnp.finfo(self.dtype).bits
+        quarters = [
+            narrowed(to_turns(Fraction(1, 4), jax.lax.stop_gradient(x)), np.dtype(f"int{bits}"))
+            for x in angles
+        ]
+        if target is None:
+            return PlainSteps(self.qubits, angles, quarters)
+        from qdp_jax.pallas_kernels.circuit.step_kernel import StepKernel
+
+        return StepKernel(self.qubits, self.dtype, quarters, target)
+
+
+def _is_finite(*arrays: jax.Array) -> jax.Array:
+    return functools.reduce(
+        jnp.logical_and, (jnp.isfinite(x).all(1, keepdims=True) for x in arrays)
+    )
+
+
+def _added(total: jax.Array, sums: jax.Array, codes: jax.Array, first: int) -> jax.Array:
+    """Adds the gradients in terms' phases to those in the angles from column `first` on."""
+    multiples = steps.multiples_of(codes)
+    columns = jnp.where(multiples == 0, -1, steps.columns_of(codes) - first)
+    sums = sums.sum(0, keepdims=True) if len(total) == 1 else sums
+    change = sums.astype(total.dtype) * multiples[None].astype(total.dtype) / 4
+    return total.at[:, columns].add(change, mode="drop", wrap_negative_indices=False)
+
+
+def linearly_indexed(rows: jax.Array, images: Sequence[int]) -> jax.Array:
+    """Entry b of each result is the one at the XOR of `images[k]` over the set bits k of b."""
+    if all(image == 1 << bit for bit, image in enumerate(images)):
+        return rows
+
+    def table(images: Sequence[int]) -> np.ndarray:
+        index = np.zeros(1, np.int32)
+        for image in images:
+            index = np.concatenate([index, index ^ image])
+        return index
+
+    low, high = table(images[: len(images) // 2]), table(images[len(images) // 2 :])
+    index = (jnp.asarray(high)[:, None] ^ low[None]).ravel()
+    return rows.at[:, index].get(
+        mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+    )

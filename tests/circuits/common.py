@@ -1,0 +1,71 @@
+import numpy as np
+
+import qdp_jax
+from tests.circuits import oracle
+
+METHODS = [*oracle.FIXED, *oracle.ROTATIONS]
+
+
+def random_calls(seed, qubits, rows, count=None, real=np.float32, size=7.0):
+    """Calls of every gate that fits and some Pauli rotations, or `count` of them, in any order."""
+    rng = np.random.default_rng(seed)
+    letters = ["".join(rng.choice([*"XYZ"], rng.integers(min(qubits, 5) + 1))) for _ in range(4)]
+    names = [name for name in METHODS if oracle.wire_count(name) <= qubits] + letters
+    calls = []
+    for name in rng.permutation(names) if count is None else rng.choice(names, count):
+        gates = rng.integers(1, 4) if name in METHODS else 1
+        wires = oracle.wire_count(name)
+        places = [tuple(rng.permutation(qubits)[:wires].tolist()) for _ in range(gates)]
+        shape = (rows,) * rng.integers(2) + (gates,) + (3,) * (name == "rot")
+        angles = None if name in oracle.FIXED else rng.uniform(-size, size, shape).astype(real)
+        calls.append((str(name), places, angles))
+    return calls
+
+
+def layered_calls(seed, qubits, rows, layers, real=np.float32):
+    """RY of each row's data, and then layers of general rotations and a ring of CNOTs."""
+    rng, each = np.random.default_rng(seed), [(wire,) for wire in range(qubits)]
+    calls = [("ry", each, rng.uniform(0, 3, (rows, qubits)).astype(real))]
+    for layer in range(layers):
+        ring = [(q, (q + layer % (qubits - 1) + 1) % qubits) for q in range(qubits)]
+        calls += [("rot", each, rng.uniform(0, 6, (qubits, 3)).astype(real)), ("cx", ring, None)]
+    return calls
+
+
+def angles_of(calls):
+    return [angles for _, _, angles in calls]
+
+
+def with_angles(calls, angles):
+    return [(name, places, new) for (name, places, _), new in zip(calls, angles, strict=True)]
+
+
+def circuit_of(qubits, calls, **options):
+    circuit = qdp_jax.Circuit(qubits, **options)
+    for name, places, angles in calls:
+        if name not in METHODS:
+            text = " ".join(f"{letter}{wire}" for letter, wire in zip(name, *places, strict=True))
+            circuit = circuit.pauli_rotation(angles[..., 0], text)
+            continue
+        wires = [wires[0] if len(wires) == 1 else wires for wires in places]
+        circuit = getattr(circuit, name)(*([] if angles is None else [angles]), wires)
+    return circuit
+
+
+def random_states(seed, rows, qubits, dtype=np.complex64):
+    values = np.random.default_rng(seed).normal(size=(rows, 2 << qubits)).view(complex)
+    return (values / np.linalg.norm(values, axis=1, keepdims=True)).astype(dtype)
+
+
+def assert_states_close(actual, expected, bound=1e-5):
+    """Each state's L2 error is within the bound."""
+    errors = np.linalg.norm(np.asarray(actual) - expected, axis=-1)
+    assert np.shape(actual)[-1] == expected.shape[-1]
+    assert errors.max() <= bound, errors
+
+
+def assert_relatively_close(actual, expected, bound=2e-5):
+    assert np.shape(actual) == np.shape(expected)
+    error, size = np.linalg.norm(np.asarray(actual) - expected), np.linalg.norm(expected)
+    assert size > 0
+    assert error <= bound * size, error / size
