@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, dispatch
+from jax._src import config, dispatch, xla_bridge
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
@@ -63,3 +63,8 @@ def uncommitted(array: jax.Array) -> jax.Array:
     """The same memory, as an argument that does not tie a call's results to its device."""
     make: Any = type(array)
     return make(jax.typeof(array), array.sharding, [array], committed=False)
+
+
+def has_started() -> bool:
+    """Whether a backend is running. Every public way to ask would start one."""
+    return xla_bridge.backends_are_initialized()

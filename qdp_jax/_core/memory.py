@@ -2,10 +2,13 @@
 
 import functools
 import os
-from typing import Any
+import resource
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 # Results below this size are not worth the call that asks what is free.
 _ALWAYS_FITS = 64 << 20
 
@@ -18,10 +21,18 @@ def free_bytes(device: Any) -> int | None:
     if device.platform != "cpu":
         return None
     try:
-        with open("/proc/meminfo") as lines:
-            return next(int(row.split()[1]) << 10 for row in lines if "MemAvailable" in row)
+        free = [_kernel_figure("/proc/meminfo", "MemAvailable")]
+        for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+            if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+                free.append(max(0, most - _kernel_figure("/proc/self/status", used)))
     except (OSError, StopIteration):
         return _physical_bytes()
+    return min(free)
+
+
+def _kernel_figure(path: str, name: str) -> int:
+    with open(path, "rb") as lines:
+        return next(int(line.split()[1]) << 10 for line in lines if line.startswith(name.encode()))
 
 
 @functools.cache
@@ -49,3 +60,18 @@ def require(needed: int, device: jax.Device, what: str) -> None:
             f"{what} need {needed:,} bytes on {device}, and {free:,} are free. Encode fewer rows "
             "at a time (qdp_jax.Loader does), or spread them over devices."
         )
+
+
+def raises_memory_error(function: _Function) -> _Function:
+    """Makes it a MemoryError, too, if an allocation fails that `require` could not foresee."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith("RESOURCE_EXHAUSTED"):
+                raise
+            raise MemoryError(f"{str(error).splitlines()[0]} Use fewer rows at a time.") from error
+
+    return cast(_Function, wrapper)

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from qdp_jax._core import memory
 from qdp_jax._core.arrays import require_fit
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.row_counts import is_on_one_device, resized
 from qdp_jax._eager import invalid_rows, pinned_flag
 from qdp_jax._eager.job import Job
 from qdp_jax._interop import tensors_in
-from qdp_jax._upload.slots import read_scalar
 
 TRACED = (
     "`encode` reads host memory, so it cannot be traced. Under jit, vmap or grad call a pure "
@@ -20,6 +20,7 @@ TRACED = (
 )
 
 
+@memory.raises_memory_error
 def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) -> jax.Array:
     """Encodes (rows, width) as (rows, state_size), where they are unless `device` is given.
 
@@ -39,14 +40,12 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
             placed = jax.device_put(placed, job.row_placement(device)) if moves else placed
     if (job.raises or wait) and pinned_flag.can_encode(job, placed):
         states, flag = pinned_flag.encoder(job, placed.device, size)(placed)
-        number, found = flag.take(states), None
+        number = flag.take(states)
     else:
-        (states, found), number = invalid_rows.run(job, placed), -1
-        if wait and found is None:
-            jax.block_until_ready(states)
+        states, number = _run(placed, job, wait)
     if isinstance(states, jax.core.Tracer):
         raise TypeError(TRACED)
-    if (number := number if found is None else read_scalar(found)) >= 0:
+    if number >= 0:
         with tensors_in.x64_scope(rows.dtype):
             raise InvalidRowError(number, job.spec.fault(_row(rows, number)))
     if size > count or job.spec.is_opaque:
@@ -55,6 +54,13 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
             if is_on_one_device(states):
                 job.spec.check_states(states)
     return states
+
+
+def _run(rows: Any, job: Job, wait: bool) -> tuple[jax.Array, int]:
+    states, found = invalid_rows.run(job, rows)
+    if found is None or isinstance(states, jax.core.Tracer):
+        return jax.block_until_ready(states) if wait else states, -1
+    return states, invalid_rows.read(found, states)
 
 
 def _row(rows: Any, number: int) -> np.ndarray:

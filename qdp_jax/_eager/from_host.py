@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from qdp_jax._core import forking, memory
 from qdp_jax._core.narrowing import Narrowing, scaled
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_counts import resized
@@ -28,6 +29,7 @@ _PART_STATE_BYTES = 256 << 20
 _UNCHECKED_PARTS = 4
 
 
+@memory.raises_memory_error
 def encode_blocks(
     blocks: Iterable[Block], count: int, job: Job, device: Any, later: PendingChecks | None = None
 ) -> jax.Array:
@@ -37,6 +39,7 @@ def encode_blocks(
     `InvalidRowError`, numbered from 0 to `count`, if the job says so. Given `later`, it leaves
     there any check that it would have to wait for.
     """
+    forking.refuse_child()
     device = job.destination(device)
     if (size := job.rounded(count, device)) > count:
         taken = list(Cutter(iter(blocks)).take(count))
@@ -131,7 +134,7 @@ def _encode_spread(rows: Cutter, count: int, job: Job, sharding: NamedSharding) 
 
     transfer.run_uploads(requests())
     states, found = invalid_rows.run(job, assemble([s.result for s in shards], shape, where))
-    if found is not None and (number := int(found)) >= 0:
+    if found is not None and (number := invalid_rows.read(found, states)) >= 0:
         held = (span for span in parts if number in span)
         errors = (invalid_rows.error(job, s.start, parts[s], number - s.start) for s in held)
         invalid_rows.raise_everywhere(number, next(errors, None))
@@ -189,7 +192,7 @@ class _Shard:
                     self.result, self.filled, handle, *constants
                 )
         if checks is not None:
-            checks.add(found, span.start, blocks)
+            checks.add(found, self.result, span.start, blocks)
         return self.result
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._core import memory
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
 from qdp_jax._eager.job import Job
@@ -41,6 +42,15 @@ def run(job: Job, rows: Any) -> tuple[jax.Array, Any]:
         return compiled(encode_and_search, rows.shape, traced)(rows, *constants)
 
 
+@memory.raises_memory_error
+def read(found: jax.Array, states: jax.Array) -> int:
+    """Waits for the search that was made along with these states."""
+    # If they could not be allocated, a CPU leaves the call's other result pending for ever.
+    if not states.is_deleted():
+        states.block_until_ready()
+    return read_scalar(found)
+
+
 def error(job: Job, first: int, blocks: Sequence[np.ndarray], offset: int) -> InvalidRowError:
     """The error for a row of consecutive host blocks, which begin with row number `first`."""
     number = first + offset
@@ -60,17 +70,17 @@ class PendingChecks:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._error: InvalidRowError | None = None
-        self.pending: collections.deque[tuple[jax.Array, int, Any]] = collections.deque()
+        self.pending: collections.deque[tuple[Any, ...]] = collections.deque()
 
-    def add(self, found: jax.Array | None, first: int, blocks: Sequence[np.ndarray]) -> None:
+    def add(self, found: Any, states: jax.Array, first: int, blocks: Sequence[np.ndarray]) -> None:
         if found is not None:
-            self.pending.append((found, first, blocks))
+            self.pending.append((found, states, first, blocks))
 
     def read(self, keep: int = 0) -> InvalidRowError | None:
         """Waits for all but the last `keep` searches. Returns the first error so far."""
         while len(self.pending) > keep:
-            found, first, blocks = self.pending.popleft()
-            if self._error is None and (offset := read_scalar(found)) >= 0:
+            found, states, first, blocks = self.pending.popleft()
+            if self._error is None and (offset := read(found, states)) >= 0:
                 self._error = error(self._job, first, blocks, offset)
         return self._error
 

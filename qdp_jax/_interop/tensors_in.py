@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._core import checks
+from qdp_jax._core import checks, forking
 from qdp_jax._core.arrays import host_array
 from qdp_jax._core.jax_internals import array_from_capsule
 from qdp_jax._readers import is_file_or_table, read
@@ -65,6 +65,7 @@ def as_array(data: Any) -> Any:
 
     The array has the data's type, 64-bit ones too, and shares its memory where it can.
     """
+    forking.refuse_child()
     if isinstance(data, jax.Array):
         return data
     if not is_tensor(data):

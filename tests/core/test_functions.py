@@ -1,0 +1,166 @@
+"""Users' own functions: compiled once for what they compute, and never with stale values."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qdp_jax
+from qdp_jax._core import tracing
+from qdp_jax._core.programs import compiled
+from tests import oracle
+
+X = oracle.sample("angle", 2, (3,))
+
+
+def encoded(function, scale):
+    assert oracle.error(qdp_jax.encode(X, encoding=function), oracle.angle(scale * X)) < 5e-6
+
+
+def encoded_on_device(function, scale):
+    states = qdp_jax.encode(jnp.asarray(X), encoding=function)
+    assert oracle.error(states, oracle.angle(scale * X)) < 5e-6
+
+
+def compared(function, scale):
+    states = oracle.angle(scale * X)
+    matrix = qdp_jax.fidelity_kernel(X, encoding=function)
+    np.testing.assert_allclose(matrix, np.abs(states @ states.T) ** 2, atol=3e-6)
+
+
+each_entry = pytest.mark.parametrize("entry", [encoded, encoded_on_device, compared])
+
+
+def scaling(scale):
+    return lambda rows: qdp_jax.angle(scale * rows)
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, _seconds, **_):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@each_entry
+@pytest.mark.parametrize("kind", [float, np.atleast_2d, jnp.float32])
+def test_closures_that_differ_in_values_share_their_code(entry, kind, compilations):
+    compiled.cache_clear()
+    entry(scaling(kind(0.5)), 0.5)
+    assert compilations
+    compilations.clear()
+    for scale in (0.5, 0.25, 3.0):
+        entry(scaling(kind(scale)), scale)
+    assert not compilations
+
+
+@each_entry
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_array_that_is_changed_in_place_counts(entry, dtype):
+    weights = np.ones((1, 1), dtype)
+    function = scaling(weights)
+    for weights[:] in (1.0, 0.5):
+        entry(function, weights.item())
+
+
+@each_entry
+def test_nothing_that_a_function_closes_over_is_kept(entry):
+    compiled.cache_clear()
+    weights = jnp.full((1, 1), 0.5)
+    function = scaling(weights)
+    entry(function, 0.5)
+    references = weakref.ref(weights), weakref.ref(function)
+    del weights, function
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@each_entry
+def test_closed_over_values_on_another_device(entry):
+    function = scaling(jax.device_put(0.5, jax.devices("cpu")[2]))
+    entry(function, 0.5)
+    device = jax.devices("cpu")[3]
+    assert qdp_jax.encode(X, encoding=function, device=device).device == device
+    assert qdp_jax.fidelity_kernel(jax.device_put(X, device), encoding=function).device == device
+
+
+def test_a_function_sees_the_batch_and_no_spare_rows():
+    for count in range(2, 6):
+        x = oracle.sample("angle", 1, (count,))
+        states = qdp_jax.encode(x, encoding=lambda rows: qdp_jax.angle(rows - rows.mean()))
+        assert oracle.error(states, oracle.angle(x - x.mean())) < 5e-6
+
+
+def program(function, differentiable=False):
+    return tracing.trace(function, jax.ShapeDtypeStruct((2, 2), np.float32), differentiable)[0]
+
+
+def looped(value):
+    return lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * value, x)
+
+
+def jitted(value):
+    return lambda x: jax.jit(lambda x: x * value)(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "first", "second"),
+    [
+        (lambda f: f, jnp.sin, jnp.cos),
+        (lambda k: lambda x: x**k, 2, 3),
+        (lambda k: lambda x: x[k:][:1], 0, 1),
+        (lambda swap: lambda x: x - x.T if swap else x.T - x, True, False),
+        (looped, 2.0, 3.0),
+        (looped, 0.0, -0.0),
+        (jitted, np.ones((2, 2), np.float32), np.eye(2, dtype=np.float32)),
+    ],
+)
+def test_different_computations_are_different_programs(make, first, second):
+    assert program(make(first)) == program(make(first))
+    (a, constants), (b, others) = (
+        tracing.trace(make(value), jax.ShapeDtypeStruct((2, 2), np.float32), False)
+        for value in (first, second)
+    )
+    # Some versions of JAX lift more values out of inner functions than others.
+    assert a != b or [np.asarray(c).tobytes() for c in constants] != [
+        np.asarray(c).tobytes() for c in others
+    ]
+
+
+def test_custom_derivatives_count_only_for_gradients():
+    def with_slope(slope):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+        return lambda rows: qdp_jax.angle(identity(rows))
+
+    assert program(with_slope(1.0)) == program(with_slope(2.0))
+    for slope in (1.0, 2.0):
+
+        def entry(x, slope=slope):
+            return qdp_jax.fidelity_kernel(x, np.zeros((1, 1)), encoding=with_slope(slope))[0, 0]
+
+        gradient = jax.grad(entry)(jnp.full((1, 1), 0.3))
+        np.testing.assert_allclose(gradient, -slope * np.sin(0.6), rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [qdp_jax.encode, qdp_jax.fidelity_kernel])
+@pytest.mark.parametrize(
+    ("rows", "words"), [([[3, 4, 5]], "has 3 values"), ([[0, 1], [3, 4]], "has the norm 5,")]
+)
+def test_results_that_are_not_states_are_pointed_out(function, rows, words):
+    with pytest.warns(RuntimeWarning, match=f"not states: a row {words}"):
+        function(rows, encoding=lambda v: v)
+
+
+def test_invalid_rows_are_not_taken_for_wrong_norms():
+    x = [[0.0, 0.0], [3.0, 4.0]]
+    states = qdp_jax.encode(x, encoding=lambda rows: qdp_jax.amplitude(rows), invalid="zero")
+    np.testing.assert_allclose(states, [[0, 0], [0.6, 0.8]], atol=1e-6)
