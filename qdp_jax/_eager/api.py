@@ -119,10 +119,27 @@ def in_batch(error: InvalidRowError, batch: tuple[int, ...]) -> InvalidRowError:
 def estimate_memory(
     encoding: EncodingLike, num_qubits: int, batch_size: int, *, dtype: DTypeLike | None = None
 ) -> int:
-    """The device memory, in bytes, that encoding one batch takes on a GPU.
+    """The device memory that encoding one batch takes on a GPU.
 
     It counts the states, the widest real input rows that make them, and the kernels' temporaries.
     For a function that is not a built-in or a preset, it counts the states alone.
+
+    Args:
+        encoding: A name, an encoder or preset (bare or in a partial), or any function.
+        num_qubits: Of each state.
+        batch_size: The number of rows.
+        dtype: The states' type, by default complex64. A 64-bit one needs no JAX flag here.
+
+    Returns:
+        A number of bytes.
+
+    Raises:
+        ValueError: For an unknown encoding or type, or a number of qubits not from 1 to 30.
+
+    Example:
+        >>> import qdp_jax
+        >>> qdp_jax.estimate_memory("angle", num_qubits=20, batch_size=128) >> 20
+        1024
     """
     qubits = checks.qubit_count(checks.whole_number("num_qubits", num_qubits))
     rows = checks.whole_number("batch_size", batch_size, 0)

@@ -15,6 +15,7 @@ from qdp_jax._encodings import builtin
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.families.normalise import Normalise
 from qdp_jax._encodings.registry import register_encoder
+from qdp_jax._encodings.shared_docs import with_shared_docs
 from qdp_jax._encodings.spec import EncoderSpec
 
 Order = Literal["little", "big"]
@@ -58,18 +59,23 @@ def amplitude(
 ) -> jax.Array:
     """Encodes each row as x / ‖x‖, padded with zeros on the right.
 
+    A row of zeros has no state. Like every encoder, it works under jit, vmap, grad and sharding.
+
     Args:
         x: Real or complex, (..., F). Any finite size is safe from overflow.
         num_qubits: n. By default, the least that fits F.
-        dtype: complex64 by default, or complex128 for 64-bit floats under `jax_enable_x64`. Real
-            states may be asked for as float32 or float64.
-        invalid: What fills a row that has no state, "nan" or "zero". Its gradient is zero.
-        implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
-        out_sharding: Where the result goes. By default it follows the input's batch axes; one that
-            splits the last axis spreads each state over devices.
+        {keywords}
 
     Returns:
-        States, (..., 2**n).
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import qdp_jax
+        >>> print(qdp_jax.amplitude([3, 0, 4], dtype="float32").round(3))
+        [0.6 0.  0.8 0. ]
     """
     return EncoderSpec(_amplitude(num_qubits), dtype, invalid, implementation, out_sharding)(x)
 
@@ -84,10 +90,25 @@ def angle(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Encodes (..., n) angles as the product of (cos x_k, sin x_k). There is no half angle.
+    """Encodes n angles as the product state whose qubit k is (cos x_k, sin x_k).
 
-    With `order="little"` feature k is bit k of the index, as in Qiskit and Mahout; with "big",
-    feature 0 is the highest bit, as in PennyLane. The other keywords are `amplitude`'s.
+    There is no half angle, so this is RY(2 x_k) on each qubit.
+
+    Args:
+        x: Real angles in radians, (..., n).
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> print(abs(qdp_jax.angle([np.pi / 2, 0])).round(3))
+        [0. 1. 0. 0.]
     """
     return EncoderSpec(_angle(order), dtype, invalid, implementation, out_sharding)(x)
 
@@ -102,9 +123,26 @@ def basis(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Encodes indices of shape (...) as one-hot states, (..., 2**num_qubits).
+    """Encodes each index as the state with a 1 at that index.
 
-    An index that is fractional or out of range is an invalid row. Keywords are `amplitude`'s.
+    An index that is fractional or out of range has no state.
+
+    Args:
+        index: Whole numbers from 0 to 2**n - 1, of any shape (...).
+        num_qubits: n.
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import qdp_jax
+        >>> print(qdp_jax.basis([2, 0], 2, dtype="float32"))
+        [[0. 0. 1. 0.]
+         [1. 0. 0. 0.]]
     """
     return EncoderSpec(_basis(num_qubits), dtype, invalid, implementation, out_sharding)(index)
 
@@ -119,7 +157,24 @@ def phase(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Encodes (..., n) angles as the product of (1, e^(i x_k)) / √2. Keywords are `angle`'s."""
+    """Encodes n angles as the product state whose qubit k is (1, e^(i x_k)) / √2.
+
+    Args:
+        x: Real angles in radians, (..., n).
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> np.allclose(qdp_jax.phase([np.pi / 2, 0]), [0.5, 0.5j, 0.5, 0.5j], atol=1e-6)
+        True
+    """
     return EncoderSpec(_phase(order), dtype, invalid, implementation, out_sharding)(x)
 
 
@@ -133,10 +188,26 @@ def iqp(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Encodes (..., n(n+1)/2) angles as H e^(iθ) H |0⟩, θ(b) = Σ a_i b_i + Σ_{i<j} J_ij b_i b_j.
+    """Encodes n(n+1)/2 angles as H e^(iθ) H |0⟩, where H is a Hadamard on every qubit.
 
-    A row holds the n values a, then J in the order (0,1), (0,2), …, (1,2), …. Keywords are
-    `angle`'s.
+    The phase of the basis state with bits b is θ(b) = Σ a_i b_i + Σ_{i<j} J_ij b_i b_j.
+
+    Args:
+        x: Real angles in radians, (..., n(n+1)/2). A row holds the n values a, then J in the order
+            (0,1), (0,2), …, (1,2), ….
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> np.allclose(qdp_jax.iqp([0, 0, np.pi]), [0.5, 0.5, 0.5, -0.5], atol=1e-6)
+        True
     """
     return EncoderSpec(_iqp(order), dtype, invalid, implementation, out_sharding)(x)
 
@@ -151,7 +222,26 @@ def iqp_z(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`iqp` with no pair terms: the product of (1 + e^(i x_k), 1 − e^(i x_k)) / 2."""
+    """Encodes n angles as the product state of (1 + e^(i x_k), 1 − e^(i x_k)) / 2.
+
+    This is `iqp` with no pair terms.
+
+    Args:
+        x: Real angles in radians, (..., n).
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> print(abs(qdp_jax.iqp_z([0, np.pi])).round(3))
+        [0. 0. 1. 0.]
+    """
     return EncoderSpec(_iqp_z(order), dtype, invalid, implementation, out_sharding)(x)
 
 
@@ -165,13 +255,30 @@ def product_state(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """The tensor product of (..., n, 2) real or complex qubits, each normalised first.
+    """The tensor product of n one-qubit states, each normalised first.
 
-    Keywords are `angle`'s.
+    A row with a qubit of two zeros has no state.
+
+    Args:
+        qubits: The two amplitudes of each qubit, real or complex, (..., n, 2).
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import qdp_jax
+        >>> print(qdp_jax.product_state([[3, 4], [1, 0]], dtype="float32").round(3))
+        [0.6 0.8 0.  0. ]
     """
     return EncoderSpec(_product_state(order), dtype, invalid, implementation, out_sharding)(qubits)
 
 
+@with_shared_docs
 def diagonal_state(
     single: ArrayLike,
     pair: ArrayLike,
@@ -185,16 +292,30 @@ def diagonal_state(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """H^f (e^(iθ) H)^r |0⟩, with θ(b) = c + Σ a_i b_i + Σ_{i<j} J_ij b_i b_j.
+    """The state H^f (e^(iθ) H)^r |0⟩, where H is a Hadamard on every qubit.
 
-    The batch axes of the three arrays broadcast. The other keywords are `angle`'s.
+    The phase of the basis state with bits b is θ(b) = c + Σ a_i b_i + Σ_{i<j} J_ij b_i b_j. The
+    batch axes of the three arrays broadcast.
 
     Args:
         single: a, (..., n).
         pair: J, (..., n(n-1)/2), in the order (0,1), (0,2), …, (1,2), ….
         offset: c, (...).
         repeats: r, at least 1.
-        final_hadamard: f.
+        final_hadamard: Whether f is 1 rather than 0.
+        {order}
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> np.allclose(qdp_jax.diagonal_state([0, 0], [np.pi]), [0.5, 0.5, 0.5, -0.5], atol=1e-6)
+        True
     """
     encoding = builtin.DiagonalState(
         _order(order), checks.whole_number("repeats", repeats, 1), bool(final_hadamard)

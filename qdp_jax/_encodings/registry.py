@@ -12,6 +12,7 @@ from qdp_jax._core import checks
 from qdp_jax._core.programs import compiled
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.function import FunctionSpec, UserFunction
+from qdp_jax._encodings.shared_docs import with_shared_docs
 from qdp_jax._encodings.spec import EncoderSpec, Spec
 
 EncodingLike = str | Callable[..., Any]
@@ -30,11 +31,12 @@ def register_encoder(
     """Makes an encoder known to `resolve`.
 
     The encoder takes one array, its own options, and the keywords of an `EncoderSpec`. `describe`
-    takes just its own options, by name, checks them, and returns the encoding.
+    takes just its own options, by name, checks them, and returns the encoding. The docstring gets
+    `with_shared_docs`.
     """
 
     def register(function: _Function) -> _Function:
-        @functools.wraps(function)
+        @functools.wraps(with_shared_docs(function))
         def encoder(*arguments: Any, **keywords: Any) -> Any:
             x, options = arguments[0] if arguments else None, arguments[1:]
             if (

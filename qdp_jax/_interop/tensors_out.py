@@ -37,6 +37,23 @@ def to_torch(states: jax.Array) -> "torch.Tensor":
 
     PyTorch's current stream is ordered after the work that makes the states, and JAX reuses the
     memory only once that stream is done with it. Writing to the tensor changes `states` too.
+
+    Args:
+        states: A concrete JAX array of any shape, on one device or replicated.
+
+    Returns:
+        A tensor of the same shape and type, with no gradient.
+
+    Raises:
+        TypeError: If `states` is traced, or is no JAX array.
+        ValueError: If it is split over devices.
+        RuntimeError: If it is on a GPU that this PyTorch cannot use.
+
+    Example:
+        >>> import torch, qdp_jax
+        >>> tensor = qdp_jax.to_torch(qdp_jax.encode([[3, 4]]))
+        >>> tensor.shape, tensor.dtype
+        (torch.Size([1, 2]), torch.complex64)
     """
     if isinstance(states, jax.core.Tracer) or not isinstance(states, jax.Array):
         raise TypeError(

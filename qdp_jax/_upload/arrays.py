@@ -33,9 +33,18 @@ def upload(
             the array's own, narrowed to 32 bits unless `jax_enable_x64` is set.
         device: A device or sharding. Each process reads only the shards that it holds.
 
+    Returns:
+        A JAX array of the same shape.
+
     Raises:
+        TypeError: If `array` is traced, or `dtype` is of a lower kind.
         ValueError: If an integer does not fit `dtype`.
         MemoryError: If the result cannot fit, before anything is allocated.
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> qdp_jax.upload(np.arange(3.0), dtype="float32")
+        Array([0., 1., 2.], dtype=float32)
     """
     refuse_tracer(array, "upload")
     checks.placement(device)

@@ -28,6 +28,17 @@ class HostArray:
 
     Args:
         array: A NumPy array or memory map of any layout, with rows along its first axis.
+
+    Raises:
+        TypeError: If `array` is traced, or of a type that cannot be read in place.
+        ValueError: If it has no axis, or 2**31 - 1 rows or more.
+
+    Example:
+        >>> import jax, numpy as np, qdp_jax
+        >>> host = qdp_jax.HostArray(np.array([[1.0, 0.0], [3.0, 4.0]]))
+        >>> step = jax.jit(lambda host, batch: qdp_jax.amplitude(host.take(batch)))
+        >>> print(step(host, np.array([1])).real.round(3))
+        [[0.6 0.8]]
     """
 
     def __init__(self, array: Any) -> None:
@@ -59,10 +70,18 @@ class HostArray:
         return f"HostArray(shape={self._shape}, dtype={self._dtype})"
 
     def take(self, indices: ArrayLike) -> jax.Array:
-        """The rows at `indices`, of shape `indices.shape + shape[1:]`. Works under jit, vmap, scan.
+        """Copies rows to the device. It works under jit, vmap and scan.
 
-        An index that is negative or past the end gives a row of NaN. Integer data has no NaN, so
-        there the computation fails.
+        Args:
+            indices: Integers of any shape. One that is negative or past the end gives a row of NaN.
+
+        Returns:
+            The rows, of shape `indices.shape + shape[1:]`.
+
+        Raises:
+            TypeError: If `indices` are not integers.
+            ValueError: For an index out of range in integer data, which has no NaN. If the index is
+                on the device, the computation fails instead.
         """
         staged = slots.handlers_run(default_device())
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
@@ -82,6 +101,7 @@ class HostArray:
         return np.where(_in_range(indices, len(self), self.dtype), indices, -1).astype(np.int32)
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
+        """For JAX: the only leaf is a number that stands for the array."""
         return (_past_guard(self._handle),), (self._shape, self._dtype)
 
     @classmethod

@@ -19,6 +19,12 @@ class UploadStats(NamedTuple):
         pool_waits: How often a thread waited for a pinned buffer. Many mean the bus is the limit.
         bytes_per_second: `staged_bytes` over the time during which anything was being staged.
         pinned_bytes: The size of the pinned pools.
+
+    Example:
+        >>> import qdp_jax
+        >>> stats = qdp_jax.upload_stats()
+        >>> stats.staged_bytes <= stats.bytes_moved
+        True
     """
 
     bytes_moved: int
@@ -35,7 +41,18 @@ def count_direct(size: int) -> None:
 
 
 def upload_stats() -> UploadStats:
-    """The bytes moved, the waits for a pinned buffer, and the throughput, so far."""
+    """The bytes moved, the waits for a pinned buffer, and the throughput, so far.
+
+    Returns:
+        An `UploadStats` of totals for this process. Subtract two to measure part of a program.
+
+    Example:
+        >>> import numpy as np, qdp_jax
+        >>> before = qdp_jax.upload_stats()
+        >>> _ = qdp_jax.upload(np.ones(256, np.float32))
+        >>> qdp_jax.upload_stats().bytes_moved - before.bytes_moved
+        1024
+    """
     counters = (ctypes.c_int64 * 4)()
     if library := native.library_if_any():
         library.qdp_stats(counters)

@@ -11,6 +11,14 @@ _PLATFORMS = {"cuda": "cuda", "amd": "rocm", "cpu": "cpu"}
 
 
 class Backend(enum.Enum):
+    """Mahout's names for its implementations. Here the same kernels serve them all.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.Backend.RUST_CUDA.value
+        'rust_cuda'
+    """
+
     RUST_CUDA = "rust_cuda"
     PYTORCH = "pytorch"
     NONE = "none"
@@ -22,22 +30,63 @@ _forced: Backend | None = None
 
 
 def force_backend(backend: Backend | None) -> None:
-    """Sets what `get_backend` reports. As in Mahout, no engine or loader reads it."""
+    """Sets what `get_backend` reports. As in Mahout, no engine or loader reads it.
+
+    Args:
+        backend: A `Backend`, or None to go back to the default.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.force_backend(qumat_qdp.Backend.PYTORCH)
+        >>> qumat_qdp.get_backend().name
+        'PYTORCH'
+        >>> qumat_qdp.force_backend(None)
+    """
     global _forced
     _forced = backend
 
 
 def get_backend() -> Backend:
+    """Which of Mahout's implementations a caller should take this for.
+
+    Returns:
+        What `force_backend` set, or else `Backend.RUST_CUDA`, with or without a GPU.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.get_backend().name
+        'RUST_CUDA'
+    """
     return _forced or BACKEND
 
 
 def is_cuda_available() -> bool:
-    """Whether JAX can use an NVIDIA GPU."""
+    """Looks for an NVIDIA GPU, which starts JAX.
+
+    Returns:
+        Whether JAX can use one.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> backend = "cuda" if qumat_qdp.is_cuda_available() else "cpu"
+        >>> qumat_qdp.QdpEngine(backend=backend).backend == backend
+        True
+    """
     return bool(tensors_in.devices("cuda"))
 
 
 def is_triton_amd_available() -> bool:
-    """Whether JAX can use an AMD GPU."""
+    """Looks for an AMD GPU, which starts JAX.
+
+    Returns:
+        Whether JAX can use one.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> backend = "amd" if qumat_qdp.is_triton_amd_available() else "cpu"
+        >>> qumat_qdp.QdpEngine(backend=backend).backend == backend
+        True
+    """
     return bool(tensors_in.devices("rocm"))
 
 

@@ -12,12 +12,36 @@ from qdp_jax.compat.qumat._errors import QdpError
 
 @dataclasses.dataclass
 class ThroughputResult:
+    """What `QdpBenchmark.run_throughput` measured.
+
+    Args:
+        duration_sec: The time for all batches.
+        vectors_per_sec: Rows encoded in a second.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.ThroughputResult(2.0, 500.0).vectors_per_sec
+        500.0
+    """
+
     duration_sec: float
     vectors_per_sec: float
 
 
 @dataclasses.dataclass
 class LatencyResult:
+    """What `QdpBenchmark.run_latency` measured.
+
+    Args:
+        duration_sec: The time for all batches.
+        latency_ms_per_vector: That time, in milliseconds, over the number of rows.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.LatencyResult(2.0, 0.5).latency_ms_per_vector
+        0.5
+    """
+
     duration_sec: float
     latency_ms_per_vector: float
 
@@ -32,9 +56,29 @@ def run_throughput_pipeline_py(
     seed: int | None = None,
     dtype: str = "f64",
 ) -> tuple[float, float, float]:
-    """The seconds taken, vectors a second, and milliseconds a vector, for complex64 states.
+    """Times the way from synthetic host rows to finished complex64 states.
 
-    `dtype` is that of the host rows. At least one batch runs untimed, to leave compilation out.
+    Args:
+        device_id: The number of the device, on the best backend present.
+        num_qubits: Of each state.
+        batch_size: Rows in a batch.
+        total_batches: How many are timed.
+        encoding_method: "amplitude", "angle", "basis", "phase", "iqp" or "iqp-z".
+        warmup_batches: How many run untimed. At least one does, to leave compilation out.
+        seed: Where the test pattern starts.
+        dtype: The type of the host rows, "f32" or "f64".
+
+    Returns:
+        The seconds taken, vectors a second, and milliseconds a vector.
+
+    Raises:
+        RuntimeError: For a bad argument. It is a ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> seconds, rate, _ = qumat_qdp.run_throughput_pipeline_py(0, 2, 4, 3, "amplitude")
+        >>> round(seconds * rate)
+        12
     """
     method, num_qubits = _arguments.method(encoding_method), _arguments.qubits(num_qubits)
     size = _arguments.integer("batch_size", batch_size)
@@ -56,7 +100,21 @@ def run_throughput_pipeline_py(
 
 
 class QdpBenchmark:
-    """Times the encoding of the synthetic source. Each setter returns the benchmark itself."""
+    """Times the encoding of the synthetic source. Each setter returns the benchmark itself.
+
+    Args:
+        device_id: The number of the device, on the best backend present.
+
+    Raises:
+        RuntimeError: For a bad setting, or a run before `qubits` and `batches` are set. It is a
+            ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> result = qumat_qdp.QdpBenchmark().qubits(2).batches(3, size=4).run_throughput()
+        >>> round(result.duration_sec * result.vectors_per_sec)
+        12
+    """
 
     def __init__(self, device_id: int = 0) -> None:
         self._device_id = device_id
@@ -65,14 +123,17 @@ class QdpBenchmark:
         self._size, self._method, self._warmup, self._dtype = 64, "amplitude", 0, "f64"
 
     def qubits(self, n: int) -> Self:
+        """Sets the number of qubits."""
         self._num_qubits = n
         return self
 
     def encoding(self, method: str) -> Self:
+        """Sets it to "amplitude", "angle", "basis", "phase", "iqp" or "iqp-z"."""
         self._method = method
         return self
 
     def batches(self, total: int, size: int = 64) -> Self:
+        """Sets how many batches are timed, and the rows in each."""
         self._total, self._size = total, size
         return self
 
@@ -81,6 +142,7 @@ class QdpBenchmark:
         return self
 
     def warmup(self, n: int) -> Self:
+        """Sets how many batches run untimed. At least one does."""
         self._warmup = n
         return self
 
@@ -90,6 +152,7 @@ class QdpBenchmark:
         return self
 
     def backend(self, name: str) -> Self:
+        """Takes "rust", or with a warning "pytorch". Both time the same kernels."""
         if _arguments.choice("backend", name, "rust", "pytorch") == "pytorch":
             warnings.warn(
                 "qdp_jax has no PyTorch implementation to time, so both backends time its kernels.",
@@ -99,10 +162,12 @@ class QdpBenchmark:
         return self
 
     def run_throughput(self) -> ThroughputResult:
+        """Runs the batches, and gives the rows a second."""
         duration, throughput, _ = self._run()
         return ThroughputResult(duration, throughput)
 
     def run_latency(self) -> LatencyResult:
+        """Runs the batches, and gives the milliseconds a row."""
         duration, _, latency = self._run()
         return LatencyResult(duration, latency)
 

@@ -137,8 +137,19 @@ class QdpEngine:
     """Encodes data on one device. One engine may be shared between threads.
 
     Args:
+        device_id: The number of the device on its backend.
         precision: Of the states: "float32" gives complex64, and "float64" complex128.
         backend: "cuda", "amd" or "cpu". By default, the first of these that is present.
+
+    Raises:
+        RuntimeError: For a bad argument or a missing device. It is a ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> import numpy as np
+        >>> tensor = qumat_qdp.QdpEngine(backend="cpu").encode([3.0, 4.0], 1, "amplitude")
+        >>> print(np.from_dlpack(tensor).real.round(3))
+        [[0.6 0.8]]
     """
 
     def __init__(
@@ -148,9 +159,20 @@ class QdpEngine:
         self.device_id, self.precision, self.backend = device_id, precision, self._route.backend
 
     def encode(self, data: Any, num_qubits: int, encoding_method: str = "amplitude") -> Any:
-        """Encodes one sample, a batch or a file as (rows, 2**num_qubits).
+        """Encodes one sample, a batch or a file.
 
-        The result is for one `from_dlpack`. On "amd" it is a `torch.Tensor`, as in Mahout.
+        Args:
+            data: A list, array or tensor of (F,) or (rows, F), or the path of a file.
+            num_qubits: n.
+            encoding_method: "amplitude", "angle", "basis", "phase", "iqp" or "iqp-z".
+
+        Returns:
+            The states, (rows, 2**n), for one `from_dlpack`. On "amd" they are a `torch.Tensor`, as
+            in Mahout.
+
+        Raises:
+            RuntimeError: For bad arguments or data, a missing file or too little memory. It is also
+                a ValueError, FileNotFoundError or MemoryError.
         """
         if self.backend == "amd":
             return qdp_jax.to_torch(self._route.encode(data, num_qubits, encoding_method))
@@ -158,7 +180,21 @@ class QdpEngine:
 
 
 class RustQdpEngine:
-    """The engine of Mahout's extension module, on the best device present."""
+    """The engine of Mahout's extension module, on the best device present.
+
+    Args:
+        device_id: The number of the device.
+        precision: Of the states: "float32" gives complex64, and "float64" complex128.
+
+    Raises:
+        RuntimeError: For a bad argument or a missing device. It is a ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> engine = qumat_qdp.RustQdpEngine()
+        >>> len(list(engine.create_synthetic_loader(3, 4, 2, "amplitude")))
+        3
+    """
 
     def __init__(self, device_id: int = 0, precision: str = "float32") -> None:
         self._route = Route(None, device_id, precision)
@@ -166,6 +202,7 @@ class RustQdpEngine:
     def encode(
         self, data: Any, num_qubits: int, encoding_method: str = "amplitude"
     ) -> NativeQuantumTensor:
+        """The states, (rows, 2**num_qubits), of a sample, a batch or a file, for DLPack."""
         return self._route.tensor(data, num_qubits, encoding_method)
 
     encode_from_list = encode_from_numpy = encode_from_pytorch = encode
@@ -173,6 +210,7 @@ class RustQdpEngine:
     def encode_from_file(
         self, path: Any, num_qubits: int, encoding_method: str = "amplitude"
     ) -> NativeQuantumTensor:
+        """The states, (rows, 2**num_qubits), of all rows of a file."""
         return self.encode(_arguments.path(path), num_qubits, encoding_method)
 
     encode_from_tensorflow = encode_from_file
@@ -186,6 +224,7 @@ class RustQdpEngine:
         seed: int | None = None,
         null_handling: str | None = None,
     ) -> Iterator[NativeQuantumTensor]:
+        """Batches of states from Mahout's test pattern, which starts at `seed`."""
         _arguments.nulls(null_handling)
         return self._each_wrapped(
             self._route.synthetic(total_batches, batch_size, num_qubits, encoding_method, seed)
@@ -217,7 +256,20 @@ class RustQdpEngine:
 
 @dataclasses.dataclass
 class TritonAmdEngine:
-    """Mahout's AMD engine. It returns PyTorch tensors, and looks for its GPU only when used."""
+    """Mahout's AMD engine. It returns PyTorch tensors, and looks for its GPU only when used.
+
+    Args:
+        device_id: The number of the AMD GPU.
+        precision: Of the states: "float32" gives complex64, and "float64" complex128.
+
+    Raises:
+        RuntimeError: For a bad argument, or on use without that GPU. It is a ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> qumat_qdp.TritonAmdEngine(precision="f64").precision
+        'float64'
+    """
 
     device_id: int = 0
     precision: str = "float32"
@@ -230,20 +282,26 @@ class TritonAmdEngine:
         _backends.device_of("amd", self.device_id)
 
     def encode(self, data: Any, num_qubits: int, encoding_method: str = "amplitude") -> Any:
+        """The states, (rows, 2**num_qubits), of a sample, a batch or a file, as a tensor."""
         engine = QdpEngine(self.device_id, self.precision, "amd")
         return engine.encode(data, num_qubits, encoding_method)
 
     def encode_amplitude(self, data: Any, num_qubits: int) -> Any:
+        """`encode` with the method "amplitude"."""
         return self.encode(data, num_qubits, "amplitude")
 
     def encode_angle(self, data: Any, num_qubits: int) -> Any:
+        """`encode` with the method "angle"."""
         return self.encode(data, num_qubits, "angle")
 
     def encode_basis(self, data: Any, num_qubits: int) -> Any:
+        """`encode` with the method "basis"."""
         return self.encode(data, num_qubits, "basis")
 
     def encode_phase(self, data: Any, num_qubits: int) -> Any:
+        """`encode` with the method "phase"."""
         return self.encode(data, num_qubits, "phase")
 
     def encode_iqp(self, data: Any, num_qubits: int, *, enable_zz: bool = True) -> Any:
+        """`encode` with the method "iqp", or without `enable_zz`, "iqp-z"."""
         return self.encode(data, num_qubits, "iqp" if enable_zz else "iqp-z")

@@ -12,7 +12,27 @@ from qdp_jax.compat.qumat._errors import QdpError
 
 
 class QuantumDataLoader:
-    """Batches of states from a file or a test pattern. Each setter returns the loader itself."""
+    """Batches of states from a file or a test pattern. Each setter returns the loader itself.
+
+    Iterating over it gives a `NativeQuantumTensor` of (batch_size, 2**num_qubits) for each batch.
+
+    Args:
+        device_id: The number of the device, on the best backend present.
+        num_qubits: Of each state.
+        batch_size: Rows in a batch.
+        total_batches: How many batches the test pattern has.
+        encoding_method: "amplitude", "angle", "basis", "phase", "iqp" or "iqp-z".
+        seed: Where the test pattern starts.
+
+    Raises:
+        RuntimeError: For a bad setting, file or row. For a setting or row it is a ValueError too.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> loader = qumat_qdp.QuantumDataLoader().qubits(2).batches(3, size=4).source_synthetic()
+        >>> len(list(loader))
+        3
+    """
 
     def __init__(
         self,
@@ -30,10 +50,12 @@ class QuantumDataLoader:
         self.seed(seed).null_handling("fill_zero").backend("rust")
 
     def qubits(self, n: int) -> Self:
+        """Sets the number of qubits."""
         self._num_qubits = _arguments.integer("num_qubits", n)
         return self
 
     def encoding(self, method: str) -> Self:
+        """Sets it to "amplitude", "angle", "basis", "phase", "iqp" or "iqp-z"."""
         self._method = _arguments.method(method)
         return self
 
@@ -46,6 +68,7 @@ class QuantumDataLoader:
         return self
 
     def source_synthetic(self, total_batches: int | None = None) -> Self:
+        """Takes rows from the test pattern, which is also the default."""
         self.batches(self._total if total_batches is None else total_batches, self._size)
         self._is_synthetic = True
         return self
@@ -67,10 +90,12 @@ class QuantumDataLoader:
         return self
 
     def seed(self, s: int | None = None) -> Self:
+        """Sets where the test pattern starts."""
         self._seed = _arguments.seed(s)
         return self
 
     def null_handling(self, policy: str) -> Self:
+        """Sets whether a file's nulls are read as 0, "fill_zero", or refused, "reject"."""
         self._nulls = _arguments.choice("null_handling", policy, "fill_zero", "reject")
         return self
 

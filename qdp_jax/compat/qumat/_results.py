@@ -13,13 +13,27 @@ class NativeQuantumTensor:
     """A (rows, 2**n) batch of states that one DLPack consumer may take over.
 
     PyTorch and CuPy may then write to it. NumPy makes a read-only array of it, so copy that
-    to write.
+    to write. Engines and loaders make these.
+
+    Args:
+        dlpack_device: DLPack's type and number of the device.
+        states: The batch, which nothing else may use.
+        ready_for: A PyTorch stream that will not have to wait for the states.
+
+    Raises:
+        RuntimeError: If it is taken a second time.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> import numpy as np
+        >>> tensor = qumat_qdp.QdpEngine(backend="cpu").encode([3.0, 4.0], 1)
+        >>> print(np.from_dlpack(tensor).real.round(3))
+        [[0.6 0.8]]
     """
 
     def __init__(
         self, dlpack_device: tuple[int, int], states: jax.Array, ready_for: Any = None
     ) -> None:
-        """`ready_for` is a PyTorch stream that will not have to wait for the states."""
         self._dlpack_device, capsules = dlpack_device, {}
         if ready_for is not None:
             capsule = tensors_out.capsule(states, dlpack_device, ready_for)
@@ -73,7 +87,21 @@ def _exported(states: Any, stream: int | None, dl_device: Any = None, copy: Any 
 
 @dataclasses.dataclass
 class QdpTensor:
-    """Any DLPack producer, with the name of the backend that made it."""
+    """Any DLPack producer, with the name of the backend that made it.
+
+    Args:
+        value: The producer.
+        backend: A name, which is only kept.
+
+    Raises:
+        RuntimeError: On export, if `value` is no DLPack producer.
+
+    Example:
+        >>> import qdp_jax.compat.qumat as qumat_qdp
+        >>> import numpy as np
+        >>> qumat_qdp.QdpTensor(np.ones(2), "cpu").__dlpack_device__()
+        (1, 0)
+    """
 
     value: Any
     backend: str
@@ -86,6 +114,7 @@ class QdpTensor:
         return self._method("__dlpack_device__")()
 
     def to_torch(self) -> Any:
+        """The same memory as a `torch.Tensor`."""
         import torch
 
         return torch.from_dlpack(self)
