@@ -18,8 +18,9 @@ from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet, inverse
+from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet, inverse, sign_table
 from qdp_jax.pallas_kernels.circuit.signs import Signs
+from qdp_jax.pallas_kernels.circuit.steps import reordered
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 
 
@@ -46,15 +47,16 @@ def _tile(states: jax.Array) -> Tile:
 def _launch(
     kernel: Any, name: str, operands: list[jax.Array], table: np.ndarray, out: Any, target: Target
 ) -> jax.Array:
-    tile, is_diagonal = _tile(operands[0]), not table[:, table.shape[1] // 2 :].any()
+    tile, (masks, rest) = _tile(operands[0]), np.split(table, 2, 1)
+    table = np.concatenate([reordered(masks, tile.bit_order), rest], 1)
 
-    def body(table_ref: Any, states_ref: Any, *refs: Any) -> None:
+    def body(table_ref: Any, sign_ref: Any, states_ref: Any, *refs: Any) -> None:
         sheet = Sheet(tile, states_ref.shape[0])
-        kernel(_Slots(sheet, table_ref, states_ref, is_diagonal), *refs)
+        kernel(_Slots(sheet, table_ref, sign_ref, states_ref, not rest.any()), *refs)
 
     return launch(
         body,
-        [jnp.asarray(table), *operands],
+        [jnp.asarray(table), sign_table(tile, jnp.finfo(out.dtype).dtype), *operands],
         [out],
         name=name,
         programs=tile.programs(len(operands[0])),
@@ -66,25 +68,22 @@ def _launch(
 class _Slots:
     """A table's slots, on this program's sheet."""
 
-    def __init__(self, sheet: Sheet, table: Any, states: Any, is_diagonal: bool) -> None:
+    def __init__(
+        self, sheet: Sheet, table: Any, signs: Any, states: Any, is_diagonal: bool
+    ) -> None:
         self.sheet, self.width, self.states = sheet, table.shape[1] // 2, sheet.load(states)
-        self._table, self._states_ref, self._is_diagonal = table, states, is_diagonal
-
-    def columns(self, slot: Any) -> jax.Array:
-        return slot * self.width + positions(self.width, 1)
+        self._table, self._sign_ref, self._states_ref = table, signs, states
+        self._is_diagonal = is_diagonal
 
     def signs(self, slot: Any) -> Signs:
-        def masks(axis: int) -> jax.Array:
-            return load(self._table, slot, positions(self.width, axis))
-
-        return self.sheet.signs(masks, self._states_ref.dtype)
+        return self.sheet.signs(load(self._table, slot, positions(self.width, 0)), self._sign_ref)
 
     def partners(self, slot: Any) -> Pair:
         """u, at each index of the sheet."""
         if self._is_diagonal:
             return Pair(self.states.re, -self.states.imag)
         flips, is_odd = (load(self._table, slot, self.width + k) for k in range(2))
-        other = self.sheet.load_flipped(self._states_ref, flips)
+        other = self.sheet.load(self._states_ref, flips)
         return select(is_odd == 1, Pair(other.imag, other.re), Pair(other.re, -other.imag))
 
     def fold(self, function: Any, carry: Any) -> Any:
@@ -101,7 +100,9 @@ def _sums_kernel(slots: _Slots, out_ref: Any) -> None:
         scale = scale_for(sheet.reduce(jnp.max, abs(products)))
         sums = slots.signs(slot).collect(products * scale * HELD_NORM)
         sums = sums * (1 / HELD_NORM) * inverse(scale)
-        store(out_ref, sheet.block, slots.columns(slot), sums, sheet.exists)
+        store(
+            out_ref, sheet.block, slot * slots.width + positions(slots.width, 1), sums, sheet.exists
+        )
 
     slots.fold(one_slot, None)
 
@@ -110,7 +111,9 @@ def _cotangents_kernel(slots: _Slots, weights_ref: Any, out_ref: Any) -> None:
     sheet = slots.sheet
 
     def one_slot(slot: jax.Array, total: Pair) -> Pair:
-        weights = load(weights_ref, sheet.rows, slots.columns(slot), sheet.exists)
+        weights = load(
+            weights_ref, sheet.rows, slot * slots.width + sheet.terms(slots.width), sheet.exists
+        )
         scale = scale_for(sheet.reduce(jnp.max, abs(weights)))
         parts = hadamard.halves(weights * scale * HELD_NORM)
         factors = functools.reduce(jnp.add, map(slots.signs(slot).spread, parts))

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.hadamard import matrix_dtype
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
 from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
-from qdp_jax.pallas_kernels.circuit.signs import Signs, is_odd, plus_or_minus
+from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 from qdp_jax.pallas_kernels.circuit.tiles import Tile
 
 # States are held at a norm from this to twice this. No value then leaves float16's range, and
@@ -20,16 +20,20 @@ from qdp_jax.pallas_kernels.circuit.tiles import Tile
 HELD_NORM = 2.0**13
 
 
+def sign_table(tile: Tile, real: Any) -> jax.Array:
+    """Line m has the signs of mask m. Looking them up costs less than counting bits."""
+    return jnp.asarray(hadamard.hadamard_matrix(ceil_log2(max(tile.height, tile.width)), real))
+
+
 class Sheet:
     """This program's part of `num_rows` states. Make it inside a kernel."""
 
     def __init__(self, tile: Tile, num_rows: int) -> None:
         self.tile, self.exists = tile, None
-        line = positions(tile.height, 0)
         # A block is one state's amplitudes at one setting of the bits that the tile does not hold.
         self.block: Any = pl.program_id(0)
         if tile.has_lines:
-            self.block = self.block * tile.height + line
+            self.block = self.block * tile.height + positions(tile.height, 0)
             self.exists = below(self.block, num_rows, tile.height)
         self.rows, self._outer = (
             self.block >> tile.outer_bits,
@@ -37,45 +41,49 @@ class Sheet:
         )
 
         gap = tile.start - tile.low
-        first = (self._outer >> gap << tile.start + tile.high) + (
-            (self._outer & (1 << gap) - 1) << tile.low
-        )
-        if tile.has_lines:
-            self._columns = positions(2 * tile.width, 1)
-        elif tile.high:
-            first += positions(1 << tile.high, 0) << tile.start
-            self._columns = 2 * first + positions(2 << tile.low, 1)
-        else:
-            self._columns = 2 * (first + line * tile.width) + positions(2 * tile.width, 1)
+        outer = (self._outer >> gap << tile.start + tile.high), self._outer & (1 << gap) - 1
+        first = outer[0] + (outer[1] << tile.low) + (positions(1 << tile.high, 0) << tile.start)
         # Small states are padded to the least that a dot takes.
-        size = 2 * tile.width * (1 if tile.has_lines else tile.height)
-        self._mask = both(self.exists, below(self._columns, 2 << tile.qubits, size))
+        run = 2 * tile.width * (1 if tile.has_lines else tile.height) >> tile.high
+        self._columns = positions(run, 1) + (2 * first if tile.outer_bits else 0)
+        self._mask = both(self.exists, below(self._columns, 2 << tile.qubits, run))
 
-    def load(self, ref: Any) -> Pair:
-        values = load(ref, self.rows, self._columns, self._mask)
-        return deinterleave(values.reshape(self.tile.height, -1))
-
-    def load_flipped(self, ref: Any, flips: jax.Array) -> Pair:
-        """The amplitudes at `index ^ flips`."""
-        columns = self._columns ^ 2 * flips
-        return deinterleave(load(ref, self.rows, columns, self._mask))
+    def load(self, ref: Any, flips: jax.Array | None = None) -> Pair:
+        """The amplitudes, or those at `index ^ flips`."""
+        tile, columns = self.tile, self._columns if flips is None else self._columns ^ 2 * flips
+        values = load(ref, self.rows, columns, self._mask)
+        if not tile.has_lines:
+            values = fragments.from_fragments(values, tile.height, tile.width, tile.warps)
+        return deinterleave(values)
 
     def store(self, ref: Any, values: Pair) -> None:
-        lines = interleave(values.re, values.imag).reshape(-1, self._columns.shape[1])
-        store(ref, self.rows, self._columns, lines, self._mask)
+        lines = interleave(values.re, values.imag)
+        if not self.tile.has_lines:
+            lines = fragments.to_fragments(lines, self.tile.width, self.tile.warps)
+        store(ref, self.rows, self._columns, lines.reshape(-1, self._columns.shape[1]), self._mask)
 
-    def signs(self, masks: Callable[[int], jax.Array], real: Any) -> Signs:
-        """`masks` loads the terms' masks, in the tile's order of bits, along a given axis."""
-        tile = self.tile
-        columns = plus_or_minus(is_odd(masks(0), positions(tile.width, 1)), matrix_dtype(real))
-        if tile.has_lines:
+    def terms(self, count: int) -> jax.Array:
+        """The numbers of a slot's terms, along the axis on which `Signs` takes their values."""
+        return positions(count, 1 if self.tile.has_lines else 0)
+
+    def signs(self, masks: jax.Array, sign_ref: Any) -> Signs:
+        """For (terms, 1) masks in the tile's order of bits. `sign_ref` holds a `sign_table`."""
+        height, width = self.tile.height, self.tile.width
+        columns = load(sign_ref, masks & width - 1, positions(width, 1))
+        if self.tile.has_lines:
             return Signs(None, columns)
-        lines = (self._outer * tile.height + positions(tile.height, 0)) << ceil_log2(tile.width)
-        return Signs(is_odd(masks(1), lines), columns)
+        masks >>= ceil_log2(width)
+        lines = load(sign_ref, masks & height - 1, positions(height, 1))
+        if self.tile.outer_bits:
+            lines *= sign_of(masks >> ceil_log2(height), self._outer, lines.dtype)
+        return Signs(lines, columns)
 
     def reduce(self, function: Callable[..., jax.Array], values: jax.Array) -> jax.Array:
         """A sum or maximum over each state's part of the sheet."""
-        return function(values, 1, keepdims=True) if self.tile.has_lines else function(values)
+        if self.tile.has_lines:
+            return function(values, 1, keepdims=True)
+        # Axis by axis, threads would exchange a value for each line.
+        return function(values.reshape(-1))
 
     def squares(self, values: Pair) -> jax.Array:
         return self.reduce(jnp.sum, values.re * values.re + values.imag * values.imag)

@@ -18,40 +18,38 @@ from qdp_jax.pallas_kernels.backend.ops import ptx
 _COARSE_BITS = 12
 
 
-def is_odd(masks: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.population_count(masks & index) & 1 == 1
-
-
-def plus_or_minus(odd: jax.Array, dtype: Any) -> jax.Array:
-    one = jnp.ones(odd.shape, dtype)
-    return jnp.where(odd, -one, one)
+def sign_of(masks: jax.Array, index: jax.Array, dtype: Any) -> jax.Array:
+    """(-1) to the number of bits that a mask and an index share."""
+    is_odd = jax.lax.population_count(masks & index) & 1 == 1
+    one = jnp.ones(is_odd.shape, dtype)
+    return jnp.where(is_odd, -one, one)
 
 
 class Signs(NamedTuple):
-    """Where each term is negative on the lines, (height, terms), and its signs, (terms, width).
+    """Each term's signs on the lines, (terms, height), and on the columns, (terms, width).
 
-    `odd_lines` is None if each line is a whole state.
+    Values for the terms are (..., terms, 1). If each line is a whole state, `lines` is None and
+    they are (height, terms).
     """
 
-    odd_lines: jax.Array | None
+    lines: jax.Array | None
     columns: jax.Array
-
-    def on_lines(self, values: jax.Array) -> jax.Array:
-        if self.odd_lines is None:
-            return values
-        odd, values = jnp.broadcast_arrays(self.odd_lines, values)
-        return jnp.where(odd, -values, values)
 
     def spread(self, values: jax.Array) -> jax.Array:
         """Σ_j values_j sign_j at each index, for values that the signs' type holds."""
-        left = self.on_lines(values.astype(self.columns.dtype))
+        left = values.astype(self.columns.dtype)
+        if self.lines is not None:
+            left = jnp.multiply(*jnp.broadcast_arrays(left, self.lines)).mT
         return hadamard.split_product([left], [self.columns])
 
     def collect(self, sheet: jax.Array) -> jax.Array:
-        """Σ sheet × sign_j over each state's part of the sheet, which must fit the signs' type."""
+        """Σ sheet × sign_j for each state, (..., terms). The sheet must fit the signs' range."""
         parts = [sheet] if sheet.dtype == self.columns.dtype else hadamard.halves(sheet)
-        sums = self.on_lines(hadamard.split_product(parts, [self.columns.T]))
-        return sums if self.odd_lines is None else jnp.sum(sums, -2, keepdims=True)
+        sums = hadamard.split_product(parts, [self.columns.T])
+        if self.lines is None:
+            return sums
+        signs = jnp.broadcast_to(self.lines.T.astype(sums.dtype), sums.shape)
+        return jnp.sum(sums * signs, -2, keepdims=True)
 
     def phasors(self, phases: jax.Array, has_ptx: bool = False) -> Pair:
         """exp(i Σ_j phases_j sign_j), for phases in signed turns."""

@@ -1,7 +1,7 @@
 """The kernel that takes a tile of the states through a table of slots, forwards or backwards."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import steps
-from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet
+from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet, sign_table
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 
 # A launch restores the norm once, and keeps a gradient for each term until it ends.
@@ -61,7 +61,7 @@ def _visit(
     matrices = [jnp.asarray(_matrix(tile, axis), hadamard.matrix_dtype(real)) for axis in (0, 1)]
     outputs = launch(
         functools.partial(_kernel, tile, count, target.platform == "cuda"),
-        [*states, table, *quarters, *matrices],
+        [*states, table, *quarters, sign_table(tile, real), *matrices],
         results,
         name="circuit" if count == 1 else "circuit_backward",
         programs=tile.programs(rows),
@@ -79,7 +79,7 @@ def _matrix(tile: Tile, axis: int) -> np.ndarray:
     factors = [hadamard.hadamard_signs(1) if each else np.eye(2) for each in tile.transformed(axis)]
     columns, lines = sum(tile.transformed(1)), sum(tile.transformed(0))
     halvings = columns // 2 if axis else (columns + lines) // 2 - columns // 2
-    return functools.reduce(np.kron, factors[::-1]) / 2**halvings
+    return functools.reduce(np.kron, factors[::-1], np.eye(1)) / 2**halvings
 
 
 def _transformed(tile: Tile, matrices: Sequence[jax.Array], plane: jax.Array) -> jax.Array:
@@ -94,20 +94,20 @@ def _transformed(tile: Tile, matrices: Sequence[jax.Array], plane: jax.Array) ->
     return hadamard.multiply(matrices[0], plane, 0) if lines else plane
 
 
+def _if(flag: jax.Array, function: Callable[[Any], Any], operand: Any) -> Any:
+    """A loop of one turn or none. Across an `if`, Triton keeps each value in several layouts."""
+    return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(flag, 1), lambda _, x: function(x), operand)
+
+
 def _kernel(tile: Tile, count: int, has_ptx: bool, *refs: Any) -> None:
-    inputs, (table, own, shared, *matrix_refs), outputs = (
-        refs[:count],
-        refs[count : count + 5],
-        refs[count + 5 :],
-    )
+    inputs, outputs = refs[:count], refs[count + 6 :]
+    table, own, shared, sign_ref, *matrix_refs = refs[count : count + 6]
     sheet, width, real = Sheet(tile, inputs[0].shape[0]), table.shape[1] // 3, inputs[0].dtype
     matrices = [ref[...] for ref in matrix_refs]
     values, scales = zip(*(sheet.held(sheet.load(ref)) for ref in inputs), strict=True)
-    terms = positions(width, 1)
-    no_gradient = jnp.zeros((tile.height if tile.has_lines else 1, width), real)
 
     def phases(slot: jax.Array) -> jax.Array:
-        codes = load(table, slot, width + terms)
+        codes = load(table, slot, width + sheet.terms(width))
         columns = steps.columns_of(codes) + 0 * sheet.rows
         is_own = columns < own.shape[1]
         shared_rows = sheet.rows if shared.shape[0] > 1 else 0
@@ -116,32 +116,34 @@ def _kernel(tile: Tile, count: int, has_ptx: bool, *refs: Any) -> None:
         )
         return steps.turns_of(codes, quarters)
 
+    def store_gradient(slot: jax.Array, gradient: jax.Array, mask: jax.Array | None) -> None:
+        store(outputs[2], sheet.block, slot * width + positions(width, 1), gradient, mask)
+
     def one_slot(slot: jax.Array, values: Sequence[Pair]) -> Sequence[Pair]:
         # These loads come first, so that the transform hides the wait for them.
         flags, turns = load(table, slot, 2 * width), phases(slot)
-        masks = [load(table, slot, positions(width, axis)) for axis in (0, 1)]
+        masks = load(table, slot, positions(width, 0))
 
         def transform(values: Sequence[Pair]) -> Sequence[Pair]:
             return jax.tree.map(functools.partial(_transformed, tile, matrices), values)
 
-        def rotate(values: Sequence[Pair]) -> tuple[Sequence[Pair], jax.Array]:
-            signs = sheet.signs(masks.__getitem__, real)
+        def rotate(values: Sequence[Pair]) -> Sequence[Pair]:
+            signs = sheet.signs(masks, sign_ref)
             if count == 1:
-                return (values[0].times(signs.phasors(turns, has_ptx)),), no_gradient
+                return (values[0].times(signs.phasors(turns, has_ptx)),)
             state, cotangent = values
             gradient = signs.collect(state.times(cotangent).imag * (1 / HELD_NORM))
-            phasor = signs.phasors(turns, has_ptx)
-            return (state.times(Pair(phasor.re, -phasor.imag)), cotangent.times(phasor)), gradient
-
-        values = jax.lax.cond(flags & steps.TRANSFORMS != 0, transform, lambda same: same, values)
-        values, gradient = jax.lax.cond(
-            flags & steps.HAS_TERMS != 0, rotate, lambda same: (same, no_gradient), values
-        )
-        if count == 2:
             gradient *= -HELD_NORM * scales[0].second * scales[1].second
-            gradient = gradient * scales[0].first * scales[1].first
-            store(outputs[2], sheet.block, slot * width + terms, gradient, sheet.exists)
-        return values
+            store_gradient(slot, gradient * scales[0].first * scales[1].first, sheet.exists)
+            phasor = signs.phasors(turns, has_ptx)
+            return state.times(Pair(phasor.re, -phasor.imag)), cotangent.times(phasor)
+
+        if count == 2:
+            is_idle = both(sheet.exists, flags & steps.HAS_TERMS == 0)
+            zeros = jnp.zeros((tile.height if tile.has_lines else 1, width), real)
+            store_gradient(slot, zeros, is_idle)
+        values = _if(flags & steps.TRANSFORMS, transform, values)
+        return _if(flags & steps.HAS_TERMS, rotate, values)
 
     values = jax.lax.fori_loop(jnp.int32(0), jnp.int32(table.shape[0]), one_slot, values)
     for ref, value, scale in zip(outputs, values, scales, strict=False):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from qdp_jax.pallas_kernels.arithmetic import fragments
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
 
@@ -13,7 +14,7 @@ _LINE_BITS = 6
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """The `low` lowest bits, and `high` more from `start`. The lowest number the sheet's columns.
+    """The `low` lowest bits, and `high` more from `start`, in the order of `fragments`.
 
     A tile with high bits transforms only those. Its low ones make its loads long enough.
     """
@@ -32,10 +33,6 @@ class Tile:
         return self.qubits <= _LINE_BITS
 
     @property
-    def bits(self) -> list[int]:
-        return [*range(self.low), *range(self.start, self.start + self.high)]
-
-    @property
     def outer_bits(self) -> int:
         """How many bits tell a state's tiles apart."""
         return self.qubits - self.low - self.high
@@ -43,14 +40,21 @@ class Tile:
     @property
     def bit_order(self) -> list[int]:
         """The index's bits as a kernel numbers them: columns, then lines, then tiles."""
-        return self.bits + sorted({*range(self.qubits)} - {*self.bits})
+        held = self._bits_along(1) + self._bits_along(0)
+        return held + sorted({*range(self.qubits)} - {*held})
 
     def transformed(self, axis: int) -> list[bool]:
         """Whether each bit of a position along this axis of the sheet is transformed."""
-        held = [not self.high] * self.low + [True] * self.high
-        columns, lines = ceil_log2(self.width), ceil_log2(self.height)
-        padded = held + [False] * (columns + lines)
-        return padded[:columns] if axis else padded[columns : columns + lines]
+        bits = range(self.start, self.start + self.high) if self.high else range(self.low)
+        return [bit in bits for bit in self._bits_along(axis)]
+
+    def _bits_along(self, axis: int) -> list[int]:
+        """Bits past the state's own are padding."""
+        if self.has_lines:
+            return [*range(ceil_log2(self.width))] * axis
+        places = fragments.index_bits(self.height, self.width, self.warps)
+        bits = [*range(len(places) - self.high), *range(self.start, self.start + self.high)]
+        return [bit for place, bit in sorted(zip(places, bits, strict=True)) if place[0] == axis]
 
     def programs(self, rows: int) -> int:
         return -(-rows // self.height) if self.has_lines else rows << self.outer_bits

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 
 from qdp_jax._encodings.families.diagonal import hadamard_layer
 from qdp_jax.pallas_kernels.circuit import steps
-from qdp_jax.pallas_kernels.circuit.signs import Signs, is_odd, plus_or_minus
+from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 
 
 def signs_for(masks: jax.Array, qubits: int, real: Any) -> Signs:
     """The signs of terms on a state laid out as a sheet of nearly equal sides."""
     width = 1 << (qubits + 1) // 2
-    columns = jnp.arange(width, dtype=jnp.int32)[None]
-    lines = jnp.arange(0, 1 << qubits, width, dtype=jnp.int32)[:, None]
-    return Signs(is_odd(masks[None], lines), plus_or_minus(is_odd(masks[:, None], columns), real))
+    sides = jnp.arange(0, 1 << qubits, width, jnp.int32), jnp.arange(width, dtype=jnp.int32)
+    return Signs(*(sign_of(masks[:, None], index[None], real) for index in sides))
 
 
 def collected(signs: Signs, values: jax.Array) -> jax.Array:
@@ -27,7 +26,7 @@ def collected(signs: Signs, values: jax.Array) -> jax.Array:
 
 def spread(signs: Signs, values: jax.Array) -> jax.Array:
     """The transpose of `collected`."""
-    return signs.spread(values[:, None]).reshape(len(values), -1)
+    return signs.spread(values[..., None]).reshape(len(values), -1)
 
 
 class PlainSteps:
@@ -83,7 +82,7 @@ class PlainSteps:
 @jax.custom_jvp
 def _phasors(radians: jax.Array, turns: jax.Array, signs: Signs) -> jax.Array:
     """Turns give the value, since they lose no accuracy, and radians give the derivative."""
-    value = signs.phasors(turns[:, None])
+    value = signs.phasors(turns[..., None])
     return jax.lax.complex(value.re, value.imag).reshape(len(turns), -1)
 
 
