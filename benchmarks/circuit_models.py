@@ -77,7 +77,7 @@ _shuffled.defvjp(
 
 
 def plain(block: int, weights: jax.Array, x: jax.Array) -> jax.Array:
-    """Plain JAX at its best: `block` qubits a product, a layer's CNOTs in one gather, and `scan`."""
+    """Plain JAX at its best: `block` qubits a product, a gather for the CNOTs, and `scan`."""
     rows, qubits = x.shape
     back = np.tile(np.arange(1 << qubits, dtype=np.int32), (len(weights), 1))
     for number, images in enumerate(back):

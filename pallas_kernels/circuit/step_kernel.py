@@ -82,8 +82,18 @@ def _matrix(tile: Tile, axis: int) -> np.ndarray:
     return functools.reduce(np.kron, factors[::-1], np.eye(1)) / 2**halvings
 
 
+def _butterfly(plane: jax.Array, bit: int) -> jax.Array:
+    zero, one = jnp.unstack(plane.reshape(-1, 2, 1 << bit), axis=1)
+    return jnp.stack([zero + one, zero - one], 1).reshape(plane.shape)
+
+
 def _transformed(tile: Tile, matrices: Sequence[jax.Array], plane: jax.Array) -> jax.Array:
     lines, columns = (sum(tile.transformed(axis)) for axis in (0, 1))
+    if tile.transforms_in_threads:
+        for axis in (0, 1):
+            for bit in np.flatnonzero(tile.transformed(axis)):
+                plane = _butterfly(plane, int(bit) + (0 if axis else tile.width.bit_length() - 1))
+        return plane * 2 ** (-tile.high / 2)
     if (lines + columns) % 2:
         plane *= 0.5**0.5
     if tile.warps == 1 and lines and columns:

@@ -10,6 +10,7 @@ from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
 
 # Up to this many qubits, each line of a sheet is a whole state.
 _LINE_BITS = 6
+_THREAD_BITS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Tile:
     def has_lines(self) -> bool:
         """Whether each line of the sheet is another state."""
         return self.qubits <= _LINE_BITS
+
+    @property
+    def transforms_in_threads(self) -> bool:
+        """Whether each thread holds both values of every transformed bit, and so needs no dot."""
+        return 0 < self.high <= _THREAD_BITS
 
     @property
     def outer_bits(self) -> int:
