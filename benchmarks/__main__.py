@@ -11,6 +11,7 @@ import os
 import pathlib
 import pkgutil
 import platform
+import tempfile
 from typing import Any
 
 # Peers allocate GPU memory in the same process.
@@ -43,6 +44,9 @@ def main() -> None:
     if unknown := set(arguments.suite) - set(known):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
+    # Compiling is timed too, so no kernel may come from an earlier run.
+    kernels = tempfile.TemporaryDirectory()
+    os.environ.setdefault("QDP_CACHE_DIR", kernels.name)
     arguments.out.mkdir(parents=True, exist_ok=True)
     machine = {
         "device": jax.devices()[0].device_kind,

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,6 +49,17 @@ def check(who: str, result: Any, wanted: np.ndarray, bound: float) -> float:
     if not error < bound:
         raise AssertionError(f"{who} is off by {error}.")
     return error
+
+
+def fill_kernel_cache(lower: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """Triton compiles one kernel at a time, so other processes `lower` the items first."""
+    if jax.default_backend() == "gpu":
+        workers, spawn = (
+            max((os.cpu_count() or 1) * 3 // 4, 1),
+            multiprocessing.get_context("spawn"),
+        )
+        with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
+            list(pool.map(lower, items))
 
 
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -73,6 +73,12 @@ class Case:
 _take = jax.jit(lambda states, index: states[index])
 
 
+def _lower(job: tuple[str, int, str, tuple[int, ...], np.dtype]) -> None:
+    name, qubits, dtype, shape, given = job
+    with jax.enable_x64(dtype == "complex128"):
+        jax.jit(cases.encoder(name, qubits, dtype=dtype)).lower(jax.ShapeDtypeStruct(shape, given))
+
+
 def has_mahout() -> bool:
     return jax.default_backend() == "gpu" and importlib.util.find_spec("qumat_qdp") is not None
 
@@ -138,6 +144,8 @@ def run(quick: bool) -> Iterator[cases.Row]:
         case.compile("ours")
         case.compile_s = time.perf_counter() - start
     jobs = [(case, "ours") for case in every if not case.compiled]
+    types = [(c.name, c.qubits, c.dtype, c.x.shape, c.x.dtype) for c, _ in jobs]
+    cases.fill_kernel_cache(_lower, types)
     jobs += [(case, who) for who in ("plain", "vmap") for case in headline]
     cases.in_parallel(lambda job: job[0].compile(job[1]), jobs)
 

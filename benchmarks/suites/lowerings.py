@@ -6,7 +6,6 @@ It needs a GPU, Triton, and a JAX before 0.12.2. Without a GPU it has no rows.
 import concurrent.futures
 import dataclasses
 import functools
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -137,16 +136,10 @@ def _fill_cache(case: Case) -> None:
 
 
 def _compiled(every: list[Case]) -> dict[Case, dict[str, Any]]:
-    """Triton compiles one kernel at a time, so other processes fill the cache on disk first."""
-    workers = max(min((os.cpu_count() or 1) // 2, len(every)), 1)
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        concurrent.futures.ProcessPoolExecutor(workers, spawn) as processes,
-        concurrent.futures.ThreadPoolExecutor(workers) as threads,
-    ):
-        filling = processes.map(_fill_cache, every)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
+        filling = threads.submit(cases.fill_kernel_cache, _fill_cache, every)
         theirs = [threads.submit(case.lowered("jax").compile) for case in every]
-        list(filling)
+        filling.result()
         ours = [threads.submit(case.lowered("own").compile) for case in every]
     return {
         case: {"own": own.result(), "jax": other.result()}

@@ -19,6 +19,9 @@ with warnings.catch_warnings(record=True) as warned:
     rows = qdp_jax.HostArray(x).take([3, 1])
 np.testing.assert_allclose(states, x / np.linalg.norm(x, axis=1, keepdims=True), atol=1e-7)
 np.testing.assert_array_equal(rows, x[[3, 1]].astype(np.float32))
+kernel = qdp_jax.amplitude(x[:3], implementation="interpret")
+np.testing.assert_allclose(kernel, states[:3], atol=1e-7)
+assert sys.modules["qdp_jax.pallas_kernels.backend.launch"].__file__.startswith(folder)
 
 said_why = any("libqdp_ffi.so was not built" in str(warning.message) for warning in warned)
 staged = qdp_jax.upload_stats().staged_bytes > 0
