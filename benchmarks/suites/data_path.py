@@ -42,7 +42,7 @@ def run(quick: bool) -> Iterator[Row]:
     images = rng.integers(1, 256, (640 if quick else 60_032, 784), np.uint8)
     for device in dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]):
         with jax.default_device(device):
-            yield from _loaders(images, device.platform, rounds=1 if quick else 5)
+            yield from loaders(images, device.platform, rounds=1 if quick else 5)
 
 
 def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> Row:
@@ -50,7 +50,7 @@ def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> 
     return {"job": job, "ms": ms, "peer": peer, "peer ms": peer_ms, "peer / ours": lead, **more}
 
 
-def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
+def loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
     numbers = np.arange(len(images))
     encode, rng = jax.jit(qdp_jax.amplitude), np.random.default_rng(0)
 

@@ -4,13 +4,16 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
+from unittest import mock
 
+import jax
 import numpy as np
 
 import qdp_jax
-from benchmarks.suites.data_path import Row, busy, staging_times, threaded_copy_ms
+from benchmarks.suites.data_path import Row, busy, loaders, staging_times, threaded_copy_ms
 from benchmarks.suites.upload import bus_ms
 from benchmarks.timing import wall_ms
+from qdp_jax._loader import small_batches
 from qdp_jax._upload import diagnostics
 
 _STORES = ("cached", "streamed", "streamed copy", "whole copy", "demoted")
@@ -34,6 +37,17 @@ def run(quick: bool) -> Iterator[Row]:
             if "copy" not in _STORES[stores]:
                 row["encode of float64 ms"] = wall_ms(lambda: qdp_jax.encode(wide), 3)
         yield row
+    images = rng.integers(1, 256, (640 if quick else 30_016, 784), np.uint8)
+    device = jax.devices("cpu")[0]
+    for each, most in [(True, 8), (False, 8), (False, 32)]:
+        with (
+            jax.default_device(device),
+            mock.patch.object(small_batches, "_shares_host_memory", lambda _, each=each: each),
+            mock.patch.object(small_batches, "_GROUP_BATCHES", most),
+        ):
+            row = next(loaders(images, device.platform, 3))
+        way = "a call each" if each else "one call"
+        yield {"job": f"CPU Loader, {most} batches, {way}", "ms": row["ms"], "loop": row["peer ms"]}
     batches = np.split(wide, len(wide) // 64)
     settings = [
         {"threads": threads, "yields": yields, "linger": linger}

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from qdp_jax._cli import bench, doctor, encode, kernel
+from qdp_jax._cli import bench, doctor, encode, kernel, options
 from qdp_jax._cli.terminal import one_line, version
 
 _SUBCOMMANDS = (encode, kernel, doctor, bench)
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             return arguments.run(arguments)
     except _MISTAKES as error:
-        print(f"qdp-jax: {one_line(error)}", file=sys.stderr)
+        print(f"qdp-jax: {options.with_flags(one_line(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("qdp-jax: interrupted.", file=sys.stderr)

@@ -97,6 +97,7 @@ def _batches(source: Source, job: Job, size: int) -> Generator[tuple[np.ndarray,
             except InvalidRowError as error:
                 raise from_files.located(error, source, start + error.row) from None
             labels = [block.labels.copy() for block in blocks if block.labels is not None]
+            source.check_unchanged([range(start, start + count)])
             yield np.ascontiguousarray(states), labels
 
 

@@ -16,7 +16,16 @@ from qdp_jax._encodings import placement
 from qdp_jax._encodings.registry import EncodingLike, resolve
 from qdp_jax._encodings.spec import Spec
 from qdp_jax._interop import tensors_in
-from qdp_jax._readers import Block, Columns, Selection, is_file_or_table, vector_as_array
+from qdp_jax._readers import (
+    Block,
+    Columns,
+    Format,
+    Selection,
+    Transform,
+    is_file_or_table,
+    is_sliced,
+    vector_as_array,
+)
 
 
 def encode(
@@ -29,13 +38,20 @@ def encode(
     nulls: Literal["reject", "fill_zero"] = "reject",
     invalid: Literal["raise", "nan", "zero"] = "raise",
     device: jax.Device | Sharding | None = None,
+    format: Format = None,
+    transform: Transform = None,
 ) -> jax.Array:
     """Checks data, moves it to a device and encodes it. Returns once `data` may be overwritten.
+
+    An array keeps its batch axes, while the rows of a file are flattened. So images of shape
+    (5, 28, 28) give (5, 28, 32) as an array, a state for each line, and (5, 1024) as a file.
+    Reshape the array to (5, 784) for a state an image.
 
     Args:
         data: A list, a NumPy, JAX, PyTorch or CuPy array or another DLPack producer, shaped as
             the encoding's function takes it.
-            Or what `read` takes: a path, URL or list of them, or a pyarrow or pandas object.
+            Or what `read` takes: a path, URL or list of them, a table, or an h5py, Zarr or sparse
+            array.
         num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
         encoding: A name in any letter case, an encoder or preset (bare or in a partial), or any
             function from (rows, F) to (rows, amplitudes).
@@ -44,6 +60,10 @@ def encode(
         nulls: Whether its nulls are refused or read as 0.
         invalid: "raise" names the first row that has no state; "nan" and "zero" fill such rows.
         device: A device or sharding for the result.
+        format: What a file is, as for `read`: a suffix such as "parquet", or a `TextFormat`.
+        transform: Maps NumPy blocks of (rows, F) to (rows, G) before they are encoded, such as a
+            fitted scaler's `transform`. It runs on several threads, and must treat each row by
+            itself. With it, an array is read like a file.
 
     Raises:
         ValueError: For bad arguments or data.
@@ -59,22 +79,28 @@ def encode(
         invalid=invalid,
         device=device,
     )
-    has_no_columns = columns is None and nulls in ("reject", "fill_zero")
-    if has_no_columns and (states := torch_fast_path.repeat(key, data)) is not None:
+    is_plain = columns is None and format is None and transform is None
+    if (
+        is_plain
+        and nulls in ("reject", "fill_zero")
+        and (states := torch_fast_path.repeat(key, data)) is not None
+    ):
         return states
     if checks.is_traced(data):
         raise TypeError(from_device.TRACED)
     options: dict[str, Any] = {"num_qubits": num_qubits, "dtype": dtype, "invalid": invalid}
     data = vector_as_array(data, Selection.checked(None, nulls))
-    if is_file_or_table(data):
-        source, job = from_files.open_job(
-            data, encoding, columns=columns, nulls=nulls, device=device, **options
-        )
+    spec = resolve(encoding, num_qubits)
+    # With other axes than rows and features, it is encoded as the array that it stands for.
+    is_matrix = is_sliced(data) and len(data.shape) == 2 and spec.row_axes == 1
+    if is_file_or_table(data) or is_matrix or format is not None or transform is not None:
+        options |= {"columns": columns, "nulls": nulls, "format": format, "transform": transform}
+        source, job = from_files.open_job(data, encoding, device=device, **options)
         return from_files.encode_source(source, job, device)
     if columns is not None:
         raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
 
-    spec, array = resolve(encoding, num_qubits), tensors_in.as_array(data)
+    array = tensors_in.as_array(data)
     on_host = isinstance(array, np.ndarray)
     with tensors_in.x64_scope(None if on_host else array.dtype):
         rows, batch = flat_rows(array, spec)

@@ -13,29 +13,44 @@ from qdp_jax._eager.job import Job, prepare
 from qdp_jax._encodings.registry import EncodingLike, resolve
 from qdp_jax._encodings.spec import Spec
 from qdp_jax._interop import tensors_in
-from qdp_jax._readers import Columns, Selection, Source, is_file_or_table, open_source
+from qdp_jax._readers import (
+    Columns,
+    Format,
+    Selection,
+    Source,
+    Transform,
+    is_file_or_table,
+    is_sliced,
+    open_source,
+)
+
+_READING = ("columns", "nulls", "labels", "format", "transform")
 
 
-def open_rows(data: Any, spec: Spec, *, columns: Columns, nulls: str, labels: Any = None) -> Source:
-    """Opens the data as the rows that the encoding takes."""
-    selection = Selection.checked(columns, nulls, labels, vector_is_column=spec.row_axes == 0)
-    data = data if is_file_or_table(data) else np.asarray(tensors_in.as_array(data))
-    return open_source(data, selection)
-
-
-def open_job(
+def open_rows(
     data: Any,
-    encoding: EncodingLike,
-    num_qubits: int | None,
+    spec: Spec,
     *,
     columns: Columns,
     nulls: str,
     labels: Any = None,
-    **keywords: Any,
+    format: Format = None,
+    transform: Transform = None,
+) -> Source:
+    """Opens the data as the rows that the encoding takes."""
+    selection = Selection.checked(columns, nulls, labels, spec.row_axes == 0, format)
+    if not (is_file_or_table(data) or is_sliced(data)):
+        data = np.asarray(tensors_in.as_array(data))
+    return open_source(data, selection, transform)
+
+
+def open_job(
+    data: Any, encoding: EncodingLike, num_qubits: int | None, **keywords: Any
 ) -> tuple[Source, Job]:
     """Opens the data, and checks the rest of `encode`'s keywords against its rows."""
     spec = resolve(encoding, num_qubits)
-    source = open_rows(data, spec, columns=columns, nulls=nulls, labels=labels)
+    reading = {name: keywords.pop(name) for name in _READING if name in keywords}
+    source = open_rows(data, spec, **reading)
     try:
         return source, prepare(spec, source.width, source.dtype, num_qubits=num_qubits, **keywords)
     except ValueError as error:
@@ -53,9 +68,12 @@ def encode_source(source: Source, job: Job, device: Any) -> jax.Array:
     own = from_host.own_rows(count, job.destination(device))
     with contextlib.closing(source.blocks(own)) as blocks:
         try:
-            return from_host.encode_blocks(blocks, count, job, device)
+            states = from_host.encode_blocks(blocks, count, job, device)
         except InvalidRowError as error:
+            source.check_unchanged(own)
             raise located(error, source, error.row) from None
+    source.check_unchanged(own)
+    return states
 
 
 def located(error: InvalidRowError, source: Source, row: int) -> InvalidRowError:

@@ -16,7 +16,7 @@ import numpy as np
 from qdp_jax._core import checks, forking
 from qdp_jax._core.arrays import host_array
 from qdp_jax._core.jax_internals import array_from_capsule
-from qdp_jax._readers import is_file_or_table, read
+from qdp_jax._readers import is_file_or_table, is_sliced, read
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +91,7 @@ def _from_host(data: Any) -> Any:
             # NumPy makes objects of a table whose columns differ in kind, or hold lists.
             if not is_file_or_table(data):
                 raise
-    if is_file_or_table(data) and not isinstance(data, os.PathLike):
+    if is_sliced(data) or (is_file_or_table(data) and not isinstance(data, os.PathLike)):
         return read(data)
     raise TypeError(
         f"Unsupported data type: {type(data).__module__}.{type(data).__qualname__}. Pass a list, a "

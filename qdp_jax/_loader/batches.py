@@ -5,11 +5,15 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from qdp_jax._loader.order import Shuffle
 from qdp_jax._readers import Block, Cutter, Source, threads
+
+# A smaller block is copied in less time than it takes to hand it to a thread.
+_THREADED_BYTES = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,11 +23,13 @@ class Batching:
     Attributes:
         num_rows: In the epoch, without any that are dropped.
         own_rows: By the size of a batch, the rows of it that this process needs, in order.
+        group_size: How many full batches are encoded together.
     """
 
     num_rows: int
     batch_size: int
     own_rows: dict[int, list[range]]
+    group_size: int
 
     def __len__(self) -> int:
         return -(-self.num_rows // self.batch_size)
@@ -42,18 +48,38 @@ class Batching:
                 yield range(first + rows.start, first + rows.stop)
 
 
-def host_batches(
-    source: Source, batching: Batching, shuffle: Shuffle | None, epoch: int, first_batch: int
-) -> Generator[list[Block]]:
-    start = first_batch * batching.batch_size
+class Group(NamedTuple):
+    """Consecutive batches of one size, as the blocks that hold this process's rows of them."""
+
+    batches: int
+    size: int
+    blocks: list[Block]
+
+
+def host_groups(
+    source: Source, batching: Batching, shuffle: Shuffle | None, epoch: int, batch: int
+) -> Generator[Group]:
+    """The groups from a batch on. An error comes after all the batches that lie before it."""
+    start = batch * batching.batch_size
     if shuffle is None:
-        blocks = source.blocks(batching.places(start, batching.num_rows))
+        stream = source.blocks(batching.places(start, batching.num_rows))
     else:
-        blocks = threads.run_ahead(_shuffled(source, batching, shuffle, epoch, start), 1)
-    with contextlib.closing(blocks):
-        cutter = Cutter(blocks)
-        for batch in range(first_batch, len(batching)):
-            yield list(cutter.take(sum(map(len, batching.own_rows[batching.size(batch)]))))
+        stream = threads.run_ahead(_shuffled(source, batching, shuffle, epoch, start), 1)
+    with contextlib.closing(stream):
+        cutter = Cutter(stream)
+        while batch < len(batching):
+            size, full = batching.size(batch), batching.num_rows // batching.batch_size
+            count = max(1, min(batching.group_size, full - batch))
+            own = sum(map(len, batching.own_rows[size]))
+            blocks: list[Block] = []
+            try:
+                blocks.extend(cutter.take(count * own))
+            except Exception:
+                if count := sum(len(block.rows) for block in blocks) // own:
+                    yield Group(count, size, list(Cutter(iter(blocks)).take(count * own)))
+                raise
+            yield Group(count, size, blocks)
+            batch += count
 
 
 def _shuffled(
@@ -70,10 +96,12 @@ def _shuffled(
             wanted = np.concatenate([order[p.start - begin : p.stop - begin] for p in places])
             destinations = np.full(end - begin, -1)
             destinations[wanted] = np.arange(len(wanted))
-            yield _scattered(cutter.take(end - begin), destinations, len(wanted))
+            yield _scattered(source, cutter.take(end - begin), destinations, len(wanted))
 
 
-def _scattered(blocks: Iterator[Block], destinations: np.ndarray, count: int) -> Block:
+def _scattered(
+    source: Source, blocks: Iterator[Block], destinations: np.ndarray, count: int
+) -> Block:
     """Copies each row to its destination, unless that is -1. Labels travel with their rows."""
     head = next(blocks)
 
@@ -95,9 +123,16 @@ def _scattered(blocks: Iterator[Block], destinations: np.ndarray, count: int) ->
     def tasks() -> Iterator[tuple[Iterator[None], int]]:
         done = 0
         for block in itertools.chain([head], blocks):
-            yield scatter(block, destinations[done : done + len(block.rows)]), block.features.nbytes
+            task = scatter(block, destinations[done : done + len(block.rows)])
+            if block.features.nbytes < _THREADED_BYTES:
+                next(task)
+            else:
+                yield task, block.features.nbytes
             done += len(block.rows)
+            spans.append(range(block.rows[0], block.rows[-1] + 1))
 
+    spans: list[range] = []
     for _ in threads.chain_ahead(tasks()):
         pass
+    source.check_unchanged(spans)
     return Block(rows, features, labels)

@@ -1,8 +1,8 @@
-"""From the host rows of one batch to its states, in two steps that may run on different threads."""
+"""From the host rows of batches to their states, in two steps that may run on different threads."""
 
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +13,17 @@ from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager import from_files, from_host
 from qdp_jax._eager.invalid_rows import PendingChecks
 from qdp_jax._eager.job import Job
-from qdp_jax._readers import Block, Source
+from qdp_jax._loader import small_batches
+from qdp_jax._loader.batches import Group
+from qdp_jax._readers import Source
+from qdp_jax._upload import slots
 
 
 class Started(NamedTuple):
-    """A batch whose encoding is queued."""
+    """A group whose encoding is queued, with the states of its batches, checked as they come."""
 
-    size: int
-    blocks: list[Block]
-    states: jax.Array
-    checks: PendingChecks
+    group: Group
+    states: Iterator[jax.Array]
 
 
 class BatchEncoder:
@@ -37,7 +38,9 @@ class BatchEncoder:
             caller's own collectives, unless one thread starts them all.
     """
 
-    def __init__(self, source: Source, job: Job, device: Any, sizes: Iterable[int]) -> None:
+    def __init__(
+        self, source: Source, job: Job, device: Any, sizes: Iterable[int], group_size: int
+    ) -> None:
         self._source = source
         # Processes agree on whether a row is invalid, so that none is left waiting for the others.
         agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
@@ -46,32 +49,43 @@ class BatchEncoder:
         for size in sizes:
             sized, where = self._targets[size] = _target(size, job, device)
             self.own_rows[size] = from_host.own_rows(size, sized.destination(where))
+        self._group_size = group_size
         # JAX keeps these settings for each thread.
         self._x64, self._default_device = jax.config.read("jax_enable_x64"), default_device()
+        is_sharded = isinstance(device, Sharding)
+        self._devices = device.addressable_devices if is_sharded else [device or default_device()]
 
-    def start(self, size: int, blocks: list[Block]) -> Started:
+    def adopt_thread(self) -> None:
+        """Call it on a thread that does nothing but `start`."""
+        for device in self._devices:
+            slots.ignore_others_captures(device)
+
+    def start(self, group: Group) -> Started:
+        _, size, blocks = group
         job, device = self._targets[size]
-        checks = PendingChecks(job)
         with jax.enable_x64(self._x64), jax.default_device(self._default_device):
+            if self._group_size > 1 and size == max(self._targets):
+                return Started(group, small_batches.start(group, self._group_size, job, device))
+            checks = PendingChecks(job)
             try:
                 states = from_host.encode_blocks(blocks, size, job, device, later=checks)
             except InvalidRowError as error:
-                raise self._located(error, size, blocks) from None
-        return Started(size, blocks, states, checks)
+                raise self._located(error, group) from None
+        return Started(group, small_batches.checked([states], checks))
 
-    def finish(self, started: Started) -> jax.Array:
-        size, blocks, states, checks = started
-        # Waiting bounds the batches on the device, however far ahead the consumer queues its steps.
-        if not checks.pending:
-            states.block_until_ready()
-        if (error := checks.read()) is not None:
-            raise self._located(error, size, blocks)
-        return states
+    def finish(self, started: Started) -> Iterator[jax.Array]:
+        """Yields each batch, up to the first with an invalid row."""
+        try:
+            yield from started.states
+        except InvalidRowError as error:
+            raise self._located(error, started.group) from None
 
-    def _located(self, error: InvalidRowError, size: int, blocks: list[Block]) -> InvalidRowError:
-        places = itertools.chain(*self.own_rows[size])
-        rows = itertools.chain.from_iterable(block.rows for block in blocks)
-        row = dict(zip(places, rows, strict=True)).get(error.row)
+    def _located(self, error: InvalidRowError, group: Group) -> InvalidRowError:
+        own = (
+            [range(group.batches * group.size)] if group.batches > 1 else self.own_rows[group.size]
+        )
+        rows = itertools.chain.from_iterable(block.rows for block in group.blocks)
+        row = dict(zip(itertools.chain(*own), rows, strict=True)).get(error.row)
         if row is None:
             return InvalidRowError(f"{error.row} of the batch", error.reason)
         return from_files.located(error, self._source, int(row))

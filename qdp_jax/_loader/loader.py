@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Generator, Mapping
 from typing import Any, Literal
 
@@ -14,10 +15,10 @@ from jax.typing import DTypeLike
 from qdp_jax._core import checks
 from qdp_jax._eager import from_files
 from qdp_jax._encodings.registry import EncodingLike
-from qdp_jax._loader import order, state
-from qdp_jax._loader.batches import Batching, host_batches
+from qdp_jax._loader import order, pickling, small_batches, state
+from qdp_jax._loader.batches import Batching, Group, host_groups
 from qdp_jax._loader.encoder import BatchEncoder, Started
-from qdp_jax._readers import Block, Columns, threads
+from qdp_jax._readers import Columns, Format, Selection, Transform, rereadable, threads
 
 
 @dataclasses.dataclass
@@ -30,12 +31,14 @@ class _Place:
 class Loader:
     """Batches of states from data of any size, read, uploaded and encoded ahead of their use.
 
-    Each iteration is one epoch, of `states` or, with `labels`, of `(states, labels)`.
+    Each iteration is one epoch, of `states` or, with `labels`, of `(states, labels)`. A pickled or
+    copied loader goes on from the place that `get_state` gives.
 
     Args:
-        source: A path, URL, folder, glob or list of them, a pyarrow or pandas object, or an array
-            in host memory, which is not copied.
-        encoding: As for `encode`, like `num_qubits`, `dtype`, `columns`, `nulls` and `invalid`.
+        source: What `read` takes, or an array in host memory, which is not copied. An array's
+            first axis counts the rows, and the others are flattened.
+        encoding: As for `encode`, like `num_qubits`, `dtype`, `columns`, `nulls`, `invalid`,
+            `format` and `transform`.
         batch_size: Rows in a batch, over all devices and processes.
         labels: A column's name or position, which is then no feature, or an array with an entry
             for each row. Labels come as NumPy arrays, of the rows that this process holds.
@@ -43,9 +46,23 @@ class Loader:
         drop_last: Whether to leave out a last batch that is not full.
         shuffle_buffer: How many rows are shuffled at a time, after the parts of the files have
             been. By default 2**25 values' worth, and at most 2**20 rows.
-        prefetch: How many batches wait on the device.
+        prefetch: How many batches wait on the device. Small ones are encoded several at a time,
+            so more of them may. With 0, each is encoded when it is asked for.
         device: A device, or a sharding of (batch, amplitudes). Each process then reads and uploads
             only its own rows.
+
+    Raises:
+        ValueError: For bad arguments or data. Bad rows raise in the loop, in place of their batch.
+        FileNotFoundError: If there is no such file.
+        MemoryError: If a batch cannot fit.
+
+    Example:
+        >>> import numpy as np
+        >>> from qdp_jax import Loader
+        >>> for states, labels in Loader(np.ones((3, 4)), batch_size=2, labels=["a", "b", "c"]):
+        ...     print(states.shape, labels)
+        (2, 4) ['a' 'b']
+        (1, 4) ['c']
     """
 
     def __init__(
@@ -66,7 +83,12 @@ class Loader:
         nulls: Literal["reject", "fill_zero"] = "reject",
         invalid: Literal["raise", "nan", "zero"] = "raise",
         device: jax.Device | Sharding | None = None,
+        format: Format = None,
+        transform: Transform = None,
     ) -> None:
+        source, columns = rereadable(source), Selection.checked(columns, nulls).columns
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._x64 = jax.enable_x64.value
         batch_size = checks.whole_number("batch_size", batch_size, 1)
         seed = checks.whole_number("seed", seed)
         self._prefetch = checks.whole_number("prefetch", prefetch, 0)
@@ -83,6 +105,8 @@ class Loader:
             dtype=dtype,
             invalid=invalid,
             device=device,
+            format=format,
+            transform=transform,
         )
         rows = self._source.num_rows
         self._labels = None if is_column or labels is None else np.asarray(labels)
@@ -93,16 +117,25 @@ class Loader:
             )
         self._shuffle = None
         if shuffle:
-            buffer = shuffle_buffer or order.default_buffer(self._source.width)
-            self._shuffle = order.Shuffle(self._source, seed, buffer, batch_size)
+            stored = self._source.stored
+            buffer = shuffle_buffer or order.default_buffer(max(self._source.width, stored.width))
+            self._shuffle = order.Shuffle(stored, seed, buffer, batch_size)
 
         self._drop_last = bool(drop_last)
+        if drop_last and rows < batch_size:
+            warnings.warn(
+                f"The loader has no batch: drop_last=True leaves out all {rows} rows, which are "
+                f"fewer than batch_size={batch_size}.",
+                stacklevel=2,
+            )
         rows -= rows % batch_size if drop_last else 0
         if not from_files.divides(batch_size, device):
             raise ValueError(f"`batch_size` must divide evenly over {device}, got {batch_size}.")
         sizes = {min(batch_size, rows), rows % batch_size} - {0}
-        self._encoder = BatchEncoder(self._source, job, device, sizes)
-        self._batching = Batching(rows, batch_size, self._encoder.own_rows)
+        full_batches = rows // batch_size if self._prefetch else 0
+        group_size = small_batches.group_size(job, device, batch_size, full_batches)
+        self._encoder = BatchEncoder(self._source, job, device, sizes, group_size)
+        self._batching = Batching(rows, batch_size, self._encoder.own_rows, group_size)
         self._place = _Place()
 
     def __len__(self) -> int:
@@ -114,17 +147,22 @@ class Loader:
         place = _Place(self._place.epoch + 1) if self._place.is_taken else self._place
         self._place, place.is_taken = place, True
         if place.batch < len(self):
-            with contextlib.closing(self._started(place.epoch, place.batch)) as batches:
-                for started in batches:
-                    states, labels = self._encoder.finish(started), self._labels_of(started.blocks)
-                    place.batch += 1
-                    yield states if labels is None else (states, labels)
+            self._refresh()
+            with contextlib.closing(self._started(place.epoch, place.batch)) as groups:
+                for started, labels in groups:
+                    for index, states in enumerate(self._encoder.finish(started)):
+                        place.batch += 1
+                        yield states if labels is None else (states, labels[index])
                     del started, states
         if self._place is place:
             self._place = _Place(place.epoch + 1)
 
     def get_state(self) -> dict[str, Any]:
-        """The place after the last batch that was handed out, as a small dict fit for JSON."""
+        """The place after the last batch that was handed out, as a small dict fit for JSON.
+
+        After a `break` that is still in mid-epoch, although this loader's own next loop starts
+        the next epoch.
+        """
         return state.saved(self._place.epoch, self._place.batch, self._identity)
 
     def set_state(self, saved: Mapping[str, Any], /) -> None:
@@ -135,26 +173,71 @@ class Loader:
         """
         self._place = _Place(*state.restored(saved, self._identity, self._batching))
 
+    def __copy__(self) -> "Loader":
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _place=_Place(self._place.epoch, self._place.batch))
+        return copied
+
+    def __deepcopy__(self, memo: dict) -> "Loader":
+        """The data is shared, since no loader changes it."""
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = dict(self._arguments)
+        device = pickling.dump_placement(arguments.pop("device"))
+        return {
+            "arguments": arguments,
+            "device": device,
+            "x64": self._x64,
+            "place": self.get_state(),
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        with jax.enable_x64(saved["x64"]):
+            device = pickling.load_placement(saved["device"])
+            Loader.__init__(self, **saved["arguments"], device=device)
+        self.set_state(saved["place"])
+
     @functools.cached_property
     def _identity(self) -> dict:
         batch_size = self._batching.batch_size
-        return state.identity(self._source, self._shuffle, batch_size, self._drop_last)
+        return state.identity(self._source.stored, self._shuffle, batch_size, self._drop_last)
 
-    def _started(self, epoch: int, first_batch: int) -> Generator[Started]:
-        def start_all(batches: Generator[list[Block]]) -> Generator[Started]:
-            with contextlib.closing(batches):
-                for index, blocks in enumerate(batches, first_batch):
-                    yield self._encoder.start(self._batching.size(index), blocks)
+    def _refresh(self) -> None:
+        """Opens again the files that were replaced."""
+        if (source := self._source.refreshed()) is not self._source:
+            self._source = source
+            vars(self).pop("_identity", None)
 
-        batches = host_batches(self._source, self._batching, self._shuffle, epoch, first_batch)
+    def _started(self, epoch: int, first_batch: int) -> Generator[tuple[Started, Any]]:
+        """Each group, with the labels of its batches."""
+        source, encoder = self._source, self._encoder
+
+        def start_all(groups: Generator[Group], own_thread: bool = False) -> Generator[Any]:
+            if own_thread:
+                encoder.adopt_thread()
+            with contextlib.closing(groups):
+                for group in groups:
+                    started = encoder.start(group), self._labels_of(group)
+                    if self._shuffle is None:  # Shuffled rows were checked as they were copied.
+                        source.check_unchanged(block.rows for block in group.blocks)
+                    yield started
+                    del started
+
+        groups = host_groups(source, self._batching, self._shuffle, epoch, first_batch)
         if not self._prefetch:
-            return start_all(batches)
-        if self._encoder.has_collectives:
-            return start_all(threads.run_ahead(batches, self._prefetch))
-        return threads.run_ahead(start_all(batches), self._prefetch)
+            return start_all(groups)
+        if encoder.has_collectives:
+            return start_all(threads.run_ahead(groups, self._prefetch))
+        depth = max(min(2, self._prefetch), -(-self._prefetch // self._batching.group_size))
+        return threads.run_ahead(start_all(groups, own_thread=True), depth)
 
-    def _labels_of(self, blocks: list[Block]) -> np.ndarray | None:
+    def _labels_of(self, group: Group) -> np.ndarray | None:
+        """A new array, with the group's batches along its first axis."""
         if self._labels is not None:
-            return self._labels[np.concatenate([block.rows for block in blocks])]
-        labels = [block.labels for block in blocks if block.labels is not None]
-        return np.concatenate(labels) if labels else None
+            labels = self._labels[np.concatenate([block.rows for block in group.blocks])]
+        elif self._source.label_dtype is not None:
+            labels = np.concatenate([block.labels for block in group.blocks])
+        else:
+            return None
+        return labels.reshape(group.batches, len(labels) // group.batches, *labels.shape[1:])

@@ -43,6 +43,8 @@ def restored(state: Any, expected: dict, batching: Batching) -> tuple[int, int]:
     """The epoch and the batch of a state that was saved by a loader like this one."""
     if not isinstance(state, Mapping):
         raise TypeError(f"`state` must be a dict from `get_state`, got {type(state).__name__}.")
+    # Checkpoint libraries give numbers back as arrays with no axes.
+    state = {key: _plain(value) for key, value in state.items()}
     if state.get("version") != VERSION:
         raise ValueError(
             f"This release reads loader states of version {VERSION}, got "
@@ -63,6 +65,10 @@ def restored(state: Any, expected: dict, batching: Batching) -> tuple[int, int]:
             f"The state is corrupt: an epoch has {len(batching)} batches, got {batch}."
         )
     return epoch, batch
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _sample_digest(source: Source) -> str:

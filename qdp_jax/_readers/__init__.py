@@ -6,7 +6,13 @@ only once a file or table is opened.
 """
 
 from qdp_jax._readers.api import read
-from qdp_jax._readers.opening import is_file_or_table, is_sliced, open_source, vector_as_array
+from qdp_jax._readers.opening import (
+    is_file_or_table,
+    is_sliced,
+    open_source,
+    rereadable,
+    vector_as_array,
+)
 from qdp_jax._readers.reader import Block, Columns, Cutter, Format, Selection
 from qdp_jax._readers.source import Source
 from qdp_jax._readers.text_format import TextFormat
@@ -25,5 +31,6 @@ __all__ = [
     "is_sliced",
     "open_source",
     "read",
+    "rereadable",
     "vector_as_array",
 ]

@@ -47,15 +47,20 @@ def open_source(data: Any, selection: Selection, transform: Transform = None) ->
     return Source([Member("The array", reader)], transform)
 
 
-def vector_as_array(data: Any, selection: Selection) -> Any:
-    """A lone column of numbers as a NumPy vector. Other data comes back, fit to be read again.
+def rereadable(data: Any) -> Any:
+    """Some tables are streams that can be read only once. Use the result in place of `data`."""
+    if not _is_table(data) or _is_pandas(data) or _is_dataset(data):
+        return data
+    from qdp_jax._readers import memory
 
-    Some tables are streams that can be read only once, so use the result in place of `data`.
-    """
-    if _is_table(data) and not _is_dataset(data):
+    return memory.as_arrow(data)
+
+
+def vector_as_array(data: Any, selection: Selection) -> Any:
+    """A lone column of numbers as a NumPy vector. Other data comes back `rereadable`."""
+    if _is_table(data := rereadable(data)):
         from qdp_jax._readers import memory
 
-        data = data if _is_pandas(data) else memory.as_arrow(data)
         if memory.is_vector(data):
             column = Source(_open_table(data, Selection(fill_nulls=selection.fill_nulls)))
             return column.gather().features[:, 0]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # Reading across a gap smaller than this is cheaper than starting a new read.
 _GAP_BYTES = 2**18
+_TASK_BYTES = 2**22
+_TASK_READS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Source:
         self._members, self._function = members, transform
         readers = [(member.name, member.reader) for member in members]
         self.file_names = [member.name for member in members if member.file]
+        self._is_local = all(member.file.is_local for member in members if member.file)
         self.name, first = readers[0]
         named = next((pair for pair in readers if pair[1].names), readers[0])
         for name, reader in readers:
@@ -102,7 +106,7 @@ class Source:
 
     def refreshed(self) -> "Source":
         """The source over its files as they are now. Each must have kept its layout."""
-        if any(member.file and not member.file.is_local for member in self._members):
+        if not self._is_local:
             with concurrent.futures.ThreadPoolExecutor(threads.num_workers()) as pool:
                 members = list(pool.map(Member.refreshed, self._members))
         else:
@@ -110,10 +114,10 @@ class Source:
         is_same = all(new is old for new, old in zip(members, self._members, strict=True))
         return self if is_same else Source(members, self._function)
 
-    def check_unchanged(self, spans: Iterable[range]) -> None:
-        """Call it once these rows are copied. A block may map its file, and show later writes."""
+    def check_unchanged(self, spans: Iterable[range | np.ndarray]) -> None:
+        """Call it once these runs of rows are copied: a mapped block shows later writes."""
         if self.file_names:
-            ends = [(span[0], span[-1]) for span in spans if span]
+            ends = [(span[0], span[-1]) for span in spans if len(span)]
             files = np.searchsorted(self.file_starts, ends, side="right") - 1
             for index in {i for first, last in files for i in range(first, last + 1)}:
                 if (member := self._members[index]).file and member.file.is_local:
@@ -141,10 +145,25 @@ class Source:
 
     def blocks(self, spans: Iterable[range] | None = None) -> Generator[Block]:
         """Yields the rows of each span in turn, or all rows. Close it to stop its threads."""
-        return threads.chain_ahead(
-            (self._decode(part, group), (group[-1].stop - group[0].start) * self._row_bytes)
-            for part, group in self._reads([range(self.num_rows)] if spans is None else spans)
-        )
+        return threads.chain_ahead(self._tasks([range(self.num_rows)] if spans is None else spans))
+
+    def _tasks(self, spans: Iterable[range]) -> Iterator[tuple[Iterator[Block], int]]:
+        """Each with its bytes. Short slices share one, as a thread costs more than they do."""
+        reads: list[Iterator[Block]] = []
+        nbytes = 0
+        for part, group in self._reads(spans):
+            size = (group[-1].stop - group[0].start) * self._row_bytes
+            is_cheap = self.part_is_seekable[part] and self._is_local
+            if reads and (not is_cheap or nbytes + size > _TASK_BYTES or len(reads) == _TASK_READS):
+                yield itertools.chain(*reads), nbytes
+                reads, nbytes = [], 0
+            if is_cheap and size < _TASK_BYTES:
+                reads.append(self._decode(part, group))
+                nbytes += size
+            else:
+                yield self._decode(part, group), size
+        if reads:
+            yield itertools.chain(*reads), nbytes
 
     def _reads(self, spans: Iterable[range]) -> Iterator[tuple[int, list[range]]]:
         """Cuts spans at the ends of parts, and groups those that one pass over a part serves."""

@@ -8,7 +8,7 @@ import concurrent.futures
 import contextlib
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from qdp_jax._readers.reader import BLOCK_BYTES
@@ -16,6 +16,7 @@ from qdp_jax._readers.reader import BLOCK_BYTES
 T = TypeVar("T")
 
 _NAME = "qdp_jax.reader"
+_this_thread = threading.local()
 
 
 def num_workers() -> int:
@@ -63,10 +64,22 @@ def chain_ahead(tasks: Iterable[tuple[Iterator[T], int]]) -> Generator[T]:
 def run_ahead(items: Iterator[T], depth: int) -> Generator[T]:
     """Yields `items`, which a thread computes up to `depth` ahead, and closes them at the end."""
     end: Any = object()
-    with _pool(1, items) as pool:
-        pending = collections.deque(pool.submit(next, items, end) for _ in range(depth))
+    # After Ctrl-C in `submit`, the pool may have started a thread that it will not wait for.
+    running = threading.Lock()
+
+    def advance() -> T:
+        with running:
+            return next(items, end)
+
+    def close() -> None:
+        with running:
+            if isinstance(items, Generator):
+                items.close()
+
+    with _pool(1, close) as pool:
+        pending = collections.deque(pool.submit(advance) for _ in range(depth))
         while (item := pending.popleft().result()) is not end:
-            pending.append(pool.submit(next, items, end))
+            pending.append(pool.submit(advance))
             yield item
             del item
 
@@ -81,20 +94,27 @@ def _drain(task: Iterator[T]) -> tuple[collections.deque[T], Exception | None]:
 
 
 @contextlib.contextmanager
-def _pool(workers: int, source: Any = None) -> Iterator[concurrent.futures.Executor]:
+def _pool(
+    workers: int, close: Callable[[], None] = lambda: None
+) -> Iterator[concurrent.futures.Executor]:
     owner = threading.current_thread()
     pool = concurrent.futures.ThreadPoolExecutor(workers, thread_name_prefix=_NAME)
 
     def stop() -> None:
         pool.shutdown(cancel_futures=True)
-        if isinstance(source, Generator):
-            source.close()
+        # No worker is left, so the pools that they started can be waited for from here too.
+        was_stopping, _this_thread.is_stopping = getattr(_this_thread, "is_stopping", False), True
+        try:
+            close()
+        finally:
+            _this_thread.is_stopping = was_stopping
 
     try:
         yield pool
     finally:
         here = threading.current_thread()
-        if here is not owner and here.name.startswith(_NAME):
+        may_wait = here is owner or getattr(_this_thread, "is_stopping", False)
+        if not may_wait and here.name.startswith(_NAME):
             # The garbage collector can close an iterator on a worker that it is waiting for.
             threading.Thread(target=stop, name="qdp_jax.close").start()
         else:

@@ -127,7 +127,7 @@ class _Transfer:
         slot = self._slot
         if slot is None:
             with TraceAnnotation("qdp_jax.direct"), slots.eagerly_on(device):
-                consume(UploadHandle(jax.device_put(_copied(blocks, narrowing, dtype))))
+                consume(UploadHandle(jax.device_put(copied(blocks, narrowing, dtype))))
             return
         shape = (sum(map(len, blocks)), *blocks[0].shape[1:]) if blocks[0].ndim else ()
         with TraceAnnotation("qdp_jax.stage"):
@@ -160,7 +160,7 @@ class _Transfer:
             self._slot = None
 
 
-def _copied(blocks: Sequence[np.ndarray], narrowing: Narrowing, dtype: np.dtype) -> np.ndarray:
+def copied(blocks: Sequence[np.ndarray], narrowing: Narrowing, dtype: np.dtype) -> np.ndarray:
     """The blocks in a new array, which JAX may share or read later."""
     if narrowing is Narrowing.CAST:
         for block in blocks:

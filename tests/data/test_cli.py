@@ -204,3 +204,20 @@ def test_bench(run, monkeypatch):
     status, out, _ = run("bench list.parquet --batch-size 5")
     assert status == 0
     assert "Second epoch: 23 rows" in out
+
+
+def test_a_refusal_names_the_flags_that_read_the_file(run, tmp_path):
+    (tmp_path / "x.txt").write_text("Spectra\n\n0\t1\t2\n3,0\t4,0\t-9,0\n")
+    line = "encode x.txt -o out.npy --nulls fill_zero"
+    status, _, err = run(line)
+    assert (status, "Pass --skip-rows 2 --header if it is the header" in err) == (1, True)
+    flags = "--skip-rows 2 --header --delimiter tab --decimal , --null-values -9"
+    assert run(f"{line} {flags} --text-encoding ascii")[0] == 0
+    assert_allclose(np.load("out.npy"), [[0.6, 0.8, 0, 0]], atol=1e-6)
+
+
+def test_the_format_of_a_file_whose_name_does_not_tell(run):
+    os.rename("list.parquet", "blob")
+    assert "Pass a --format" in run("encode blob -o out.npy")[2]
+    assert run("encode blob -o out.npy --format parquet")[0] == 0
+    assert_allclose(np.load("out.npy"), unit_rows(X), atol=1e-6)

@@ -148,7 +148,8 @@ def test_drop_last(order):
     epochs = [set(rows_of(loader)) for _ in range(2)]
     assert (len(loader), len(epochs[0])) == (10, 100)
     assert (epochs[0] == epochs[1]) == (not order)
-    assert list(Loader(X, batch_size=200, drop_last=True, **order)) == []
+    with pytest.warns(UserWarning, match="no batch.*all 103 rows"):
+        assert list(Loader(X, batch_size=200, drop_last=True, **order)) == []
 
 
 @pytest.mark.parametrize("order", SHUFFLES[1:])
@@ -311,11 +312,11 @@ def test_breaking_out_leaves_no_thread_or_file(tmp_path, name, order):
 
 
 def test_only_a_few_parts_are_read_ahead(tmp_path, monkeypatch):
-    path = write(tmp_path, "list.parquet", matrix(2000))
+    path = write(tmp_path, "list.parquet", matrix(10_000))
     opened, original = [], pq.ParquetFile
     monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: opened.append(1) or original(*a, **k))
     list(itertools.islice(Loader(path, batch_size=10), 3))
-    assert 6 <= len(opened) < 50  # Of 400.
+    assert 6 <= len(opened) < 300  # Of 2,000.
 
 
 @pytest.mark.parametrize("name", ["group.parquet", "c.npy"])

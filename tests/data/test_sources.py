@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
-from qdp_jax import read
-from tests.data.samples import matrix, wide_table, write
+from qdp_jax import Loader, encode, read
+from tests.data.samples import matrix, unit_rows, wide_table, write
 
 X = matrix()
 Y = np.arange(len(X))
@@ -108,3 +108,42 @@ def test_a_url_says_that_it_is_decoded(tmp_path):
     with pytest.raises(FileNotFoundError, match="URLs are decoded"):
         read(f"file://{path}")
     assert_array_equal(read(path.as_uri()), X)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_tables_are_encoded_and_loaded(kind):
+    assert_allclose(encode(TABLES[kind](wide_table(X))), unit_rows(X), atol=1e-6)
+    loader = Loader(TABLES[kind](wide_table(X, y=Y)), batch_size=len(X), labels="y", shuffle=True)
+    for _ in range(2):
+        ((states, labels),) = loader
+        assert_allclose(states, unit_rows(X[labels]), atol=1e-6)
+
+
+def test_a_sparse_row_is_encoded():
+    row = pytest.importorskip("scipy.sparse").csr_matrix([[0, 3, 0, 4]])
+    assert_allclose(encode(row), [[0, 0.6, 0, 0.8]], atol=1e-6)
+
+
+def test_a_sliced_array_is_never_read_whole(monkeypatch):
+    lengths = []
+
+    class Sliced:
+        shape, dtype = X.shape, X.dtype
+
+        def __getitem__(self, index):
+            lengths.append(len(X[index]))
+            return X[index]
+
+    monkeypatch.setattr("qdp_jax._readers.arrays.BLOCK_BYTES", 5 * X[0].nbytes)
+    for states in (encode(Sliced()), *Loader(Sliced(), batch_size=len(X))):
+        assert_allclose(states, unit_rows(X), atol=1e-6)
+    assert max(lengths) == 5
+
+
+def test_images_keep_their_axes_in_an_array_and_lose_them_in_a_file(tmp_path):
+    images = np.random.default_rng(0).random((5, 3, 3))
+    path = write(tmp_path, "x.h5", images)
+    assert_allclose(encode(path), unit_rows(images.reshape(5, 9)), atol=1e-6)
+    with pytest.importorskip("h5py").File(path) as file:
+        states = encode(file["x"])
+    assert_allclose(states, unit_rows(images.reshape(15, 3)).reshape(5, 3, 4), atol=1e-6)

@@ -263,6 +263,7 @@ def test_loader_errors_come_when_mahouts_do(tmp_path):
     next(batches)
     with pytest.raises(RuntimeError, match=r"Sample 3 of .*x\.npy has zero or non-finite norm"):
         next(batches)
+    assert oracle.error(joined(batches), oracle.amplitude(X[4:])) < 5e-6
 
 
 def test_a_dropped_iterator_leaves_no_thread(tmp_path):

@@ -119,14 +119,33 @@ class Route:
         except _errors.FAILURES as error:
             raise _translated(error, method, num_qubits) from None
 
-        def batches() -> Generator[jax.Array]:
+        def raised(batch: jax.Array | Exception) -> jax.Array:
+            if isinstance(batch, Exception):
+                raise _translated(batch, method, num_qubits) from None
+            return batch
+
+        # Unlike a generator, a map goes on after an exception, as Mahout's iterators do.
+        return map(raised, _batches_or_errors(loader, limit))
+
+
+def _batches_or_errors(loader: Any, limit: int | None) -> Generator[jax.Array | Exception]:
+    """One epoch, which goes on after a batch with an invalid row."""
+    done, stop = 0, len(loader) if limit is None else min(limit, len(loader))
+    try:
+        while done < stop:
+            if done:
+                loader.set_state(loader.get_state() | {"batch": done})
             try:
                 with contextlib.closing(iter(loader)) as epoch:
-                    yield from itertools.islice(epoch, limit)
-            except _errors.FAILURES as error:
-                raise _translated(error, method, num_qubits) from None
-
-        return batches()
+                    for states in itertools.islice(epoch, stop - done):
+                        done += 1
+                        yield states
+                        del states
+            except qdp_jax.InvalidRowError as error:
+                done += 1
+                yield error
+    except _errors.FAILURES as error:
+        yield error
 
 
 def _translated(error: Exception, method: str, num_qubits: int) -> Exception:

@@ -1,0 +1,120 @@
+"""Several small batches at a time. The host's work on one takes far longer than the device's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from qdp_jax._core import forking, memory
+from qdp_jax._core.arrays import default_device
+from qdp_jax._core.programs import compiled
+from qdp_jax._eager import invalid_rows
+from qdp_jax._eager.invalid_rows import PendingChecks
+from qdp_jax._eager.job import Job
+from qdp_jax._loader.batches import Group
+from qdp_jax._upload import slots, transfer
+from qdp_jax._upload.transfer import UploadHandle, UploadRequest
+
+_GROUP_BYTES = 16 << 20  # Of rows and states.
+_GROUP_BATCHES = 32
+
+
+def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
+    """How many batches to encode together. An epoch's groups come out about equally full."""
+    # A user's function may rely on getting exactly one batch.
+    if job.spec.is_opaque or job.spec.out_sharding is not None or isinstance(device, Sharding):
+        return 1
+    batch_bytes = batch_size * (job.state_bytes + job.width * job.row_dtype.itemsize)
+    most = min(_GROUP_BYTES // batch_bytes, _GROUP_BATCHES, full_batches)
+    return -(-full_batches // -(-full_batches // most)) if most else 1
+
+
+@memory.raises_memory_error
+def start(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
+    """Queues the work for a group of at most `batches`. Returns its states as `checked` does."""
+    forking.refuse_child()
+    with job.scope(), jax.profiler.TraceAnnotation("qdp_jax.encode"):
+        if _shares_host_memory(device):
+            return _start_each(group, job, device)
+        return _start_together(group, batches, job, device)
+
+
+def checked(states: Sequence[jax.Array], checks: PendingChecks) -> Iterator[jax.Array]:
+    """Waits for batches of one size, and yields them up to the first with an invalid row."""
+    # Waiting bounds the batches on the device, however far ahead the consumer queues its steps.
+    if not checks.pending:
+        states[-1].block_until_ready()
+    error = checks.read()
+    yield from states if error is None else states[: error.row // len(states[0])]
+    if error is not None:
+        raise error
+
+
+def _shares_host_memory(device: jax.Device | None) -> bool:
+    return (device or default_device()).platform == "cpu"
+
+
+def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
+    """One upload, one call and one check. A short group is filled up, to compile only once."""
+    blocks = [block.features for block in group.blocks]
+    if spare := (batches - group.batches) * group.size:
+        blocks.append(np.broadcast_to(blocks[-1][-1], (spare, job.width)))
+    program = compiled(_encode_and_split, group.size, job, batches, device)
+    states: list[jax.Array] = []
+    checks = PendingChecks(job)
+
+    def consume(handle: UploadHandle) -> jax.Array:
+        results, found = program(handle)
+        states.extend(results[: group.batches])
+        checks.add(found, results[-1], 0, blocks)
+        return results[-1]
+
+    local = device or default_device()
+    transfer.run_uploads([UploadRequest(blocks, job.row_dtype, job.narrowing, local, consume)])
+    return checked(states, checks)
+
+
+def _start_each(group: Group, job: Job, device: Any) -> Iterator[jax.Array]:
+    """A CPU needs no upload, and to split a group's states costs it as much as to make them."""
+    blocks = [block.features for block in group.blocks]
+    rows = transfer.copied(blocks, job.narrowing, job.row_dtype)
+    program = compiled(_encode, group.size, job, device)
+    with slots.eagerly_on(device or default_device()), jax.transfer_guard_host_to_device("allow"):
+        states = list(map(program, rows.reshape(group.batches, group.size, job.width)))
+
+    def each_checked() -> Iterator[jax.Array]:
+        for first in range(0, len(rows), group.size):
+            batch = states.pop(0)
+            is_valid = _valid_rows(batch)
+            if job.raises and not is_valid.all():
+                raise invalid_rows.error(job, 0, blocks, first + int(is_valid.argmin()))
+            yield batch
+
+    return each_checked()
+
+
+@memory.raises_memory_error
+def _valid_rows(states: jax.Array) -> np.ndarray:
+    """A built-in encoding fills all of an invalid row, so one amplitude tells."""
+    return np.isfinite(np.asarray(states)[:, 0])
+
+
+def _encode(job: Job, device: jax.Device | None, rows: jax.Array) -> jax.Array:
+    return _committed(job.spec.of_rows(rows), device)
+
+
+def _encode_and_split(
+    job: Job, batches: int, device: jax.Device | None, handle: UploadHandle
+) -> tuple[list[jax.Array], Any]:
+    states, found = invalid_rows.encode_and_search(job, handle.open())
+    return jnp.split(_committed(states, device), batches), found
+
+
+def _committed(states: jax.Array, device: jax.Device | None) -> jax.Array:
+    """Under jit, this commits the call's results to the device that the caller chose, if any."""
+    if device is None:
+        return states
+    return jax.lax.with_sharding_constraint(states, SingleDeviceSharding(device))
