@@ -105,7 +105,7 @@ class Evolve(RowOp):
         if _INITIAL in wanted:
             cotangents = linearly_indexed(cotangents, self.schedule.destinations)
             totals[_INITIAL] = jnp.where(valid, cotangents, 0)
-        return [totals[k] for k in wanted]
+        return [totals[k].reshape(operands[k].shape) for k in wanted]
 
     def _undone(self, wanted: Sequence[int], own: int) -> steps.Steps:
         """The steps from the last to the first that a wanted gradient depends on."""
