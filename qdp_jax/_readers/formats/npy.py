@@ -12,8 +12,6 @@ from qdp_jax._readers.reader import Reader, Refusal, Selection
 
 SUFFIXES = (".npy",)
 
-# So few bytes, as in a run of a shuffled epoch, are read sooner than they are mapped.
-_MAX_READ_BYTES = 2**18
 _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
@@ -28,7 +26,7 @@ def open_file(file: File, selection: Selection) -> Reader:
     shape = shape or (1,)
 
     def values(start: int, count: int) -> np.ndarray:
-        with file.open(mapped=count * dtype.itemsize > _MAX_READ_BYTES) as handle:
+        with file.open(mapped=True) as handle:
             handle.seek(offset + start * dtype.itemsize)
             return np.frombuffer(handle.read_buffer(count * dtype.itemsize), dtype)
 
