@@ -102,6 +102,7 @@ std::optional<Event> Device::SendPinned(const std::byte* from, std::byte* to, in
 void Device::AwaitPinned(Event copied) {
   const ScopedContext current(driver_, context_);
   const int status = driver_.await_event(copied);
+  if (status != 0) Drain();  // Nothing else would guard the copy's source.
   std::lock_guard lock(spare_mutex_);
   spare_events_.push_back(copied);
   driver_.Check(status, "finish a copy");

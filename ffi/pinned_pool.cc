@@ -35,7 +35,6 @@ PinnedPool::Lease PinnedPool::TryAcquire() {
   // The latest first, so that a light load touches few buffers. Any whose copy is over will do,
   // since one stream may be stalled while others run.
   const auto found = std::find_if(free_.rbegin(), free_.rend(), [this](const Buffer* buffer) {
-    if (buffer->index < kBuffers - tuning[kBuffersInUse]) return false;
     return !buffer->last_copy || HasHappened(driver_, *buffer->last_copy);
   });
   if (found == free_.rend()) return nullptr;

@@ -23,6 +23,9 @@ class Source {
 
   virtual bool IsColumnMajor() const { return false; }
 
+  // Whether `Stage` takes any run of elements, however long.
+  virtual bool StagesAnyRun() const { return false; }
+
   // Memory that already holds exactly what the device gets, or null.
   virtual const std::byte* Verbatim() const { return nullptr; }
 
@@ -44,6 +47,7 @@ class BlockSource final : public Source {
 
   void Stage(int64_t first, int64_t count, std::byte* out) override;
   bool IsColumnMajor() const override;
+  bool StagesAnyRun() const override { return narrowing_ == Narrowing::kCast; }
   const std::byte* Verbatim() const override;
   bool Revise() override;
 

@@ -27,19 +27,11 @@ void StreamOut(std::byte* to, const std::byte* from, int64_t bytes) {
   done = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(to) % sizeof(__m128i));
   std::memcpy(to, from, done);
   for (; done + int64_t{sizeof(__m128i)} <= bytes; done += sizeof(__m128i)) {
-    if (done % 64 < 16) __builtin_prefetch(from + done + 4096, 0, 2);
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
   }
 #endif
   std::memcpy(to + done, from + done, bytes - done);
-}
-
-// Moves lines from the core's own cache to the shared one. Older processors ignore it.
-void Demote([[maybe_unused]] const std::byte* data, [[maybe_unused]] int64_t bytes) {
-#ifdef __x86_64__
-  for (int64_t i = 0; i < bytes; i += 64) asm volatile(".byte 0x0f, 0x1c, 0x07" ::"D"(data + i));
-#endif
 }
 
 }  // namespace
@@ -48,8 +40,8 @@ Tiling::Tiling(Source& source)
     : source_(source),
       element_size_(SizeOf(source.type)),
       max_bytes_(source.IsColumnMajor() ? kColumnMajorTileBytes : kTileBytes),
-      streams_(max_bytes_ == kTileBytes &&
-               (source.bytes() <= kMaxStreamedBytes || tuning[kStores] == kStreamed)),
+      streams_(max_bytes_ == kTileBytes && source.bytes() <= kMaxStreamedBytes &&
+               tuning[kStores] != 1),
       rows_per_tile_(std::max<int64_t>(1, max_bytes_ / element_size_ / source.row_size)),
       tiles_per_row_(DivideUp(source.row_size * element_size_, max_bytes_)),
       count_(DivideUp(source.rows, rows_per_tile_) * tiles_per_row_) {}
@@ -60,20 +52,17 @@ int64_t Tiling::First(int64_t tile) const {
 }
 
 void Tiling::Stage(int64_t begin, int64_t end, std::byte* out) const {
-  alignas(64) std::byte cached[kTileBytes];
-  const int64_t stores = streams_ ? int64_t{kStreamed} : tuning[kStores].load();
-  const std::byte* verbatim = source_.Verbatim();
-  if (verbatim && (stores == kStreamedCopy || stores == kWholeCopy)) {
-    const int64_t bytes = Offset(end) - Offset(begin);
-    if (stores == kWholeCopy) std::memcpy(out, verbatim + Offset(begin), bytes);
-    if (stores == kStreamedCopy) StreamOut(out, verbatim + Offset(begin), bytes);
-    end = begin;
+  if (!streams_ && source_.StagesAnyRun()) {
+    return source_.Stage(First(begin), First(end) - First(begin), out);
   }
+  alignas(64) std::byte cached[kTileBytes];
   for (int64_t tile = begin, first = First(begin); tile < end; ++tile) {
     const int64_t count = First(tile + 1) - first;
     source_.Stage(first, count, streams_ ? cached : out);
-    if (streams_) StreamOut(out, cached, count * element_size_);
-    if (stores == kDemoted) Demote(out, count * element_size_);
+    if (streams_ && tuning[kStores] == 2)
+      std::memcpy(out, cached, count * element_size_);
+    else if (streams_)
+      StreamOut(out, cached, count * element_size_);
     first += count;
     out += count * element_size_;
   }

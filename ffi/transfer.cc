@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "tuning.h"
 #include "waiting.h"
 #include "workers.h"
 
@@ -36,8 +35,7 @@ class ScopedExactFloats {
 };
 
 int64_t SlicesPerChunk(int64_t total_bytes, int64_t slice_bytes) {
-  const int64_t bytes =
-      std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, tuning[kChunkMebibytes] << 20);
+  const int64_t bytes = std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, kMaxChunkBytes);
   return std::max<int64_t>(1, bytes / slice_bytes);
 }
 
@@ -68,7 +66,7 @@ void Transfer::Start(std::byte* to) {
   }
   if (SendPinned()) return;
   // In a long transfer the other threads go on with other chunks while one is held up.
-  const bool is_long = source_->bytes() > kLandingBytes && !tuning[kThreads];
+  const bool is_long = source_->bytes() > kLandingBytes;
   threads_ =
       static_cast<int>(std::min<int64_t>(slices_, is_long ? MaxThreads() : ThreadsToSpare()));
   next_slice_ = 0;
@@ -153,7 +151,7 @@ void Transfer::JudgeThreads() const {
   stats.slowest_slice_nanoseconds += slowest;
   if (slices_ < 2 * threads_ || slowest < share + kHoldUpNanoseconds) return;
   ++stats.hold_ups;
-  ReportHoldUp(threads_);
+  ReportHoldUp();
 }
 
 void Transfer::Route(std::byte* out, Stream stream) {
@@ -173,7 +171,6 @@ void Transfer::Route(std::byte* out, Stream stream) {
   }
   if (!only_stream_) device_.Join(stream);
   if (landing_) device_.EmptyLanding(*landing_, out, source_->bytes(), stream);
-  if (pinned_copy_) device_.AwaitPinned(*std::exchange(pinned_copy_, std::nullopt));
 }
 
 void Transfer::Deliver(void* out, int64_t bytes, Stream stream) {
@@ -216,7 +213,7 @@ void Transfer::End() {
   }
   if (landing_) device_.ReleaseLanding(*landing_);
   std::lock_guard lock(mutex_);
-  busy_.reset();
+  if (failed_) pinned_copy_.reset();
   state_ = State::kOver;
   over_.notify_all();
 }
@@ -225,18 +222,26 @@ bool Transfer::AwaitDelivery(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   if (!over_.wait_for(lock, timeout, [this] { return state_ == State::kOver; })) return false;
   ThrowIfFailed();
+  AwaitPinnedCopy();
   return true;
+}
+
+// Not in `Deliver`, so that XLA can queue what follows while the copy runs. Call it under the lock.
+void Transfer::AwaitPinnedCopy() {
+  if (pinned_copy_) device_.AwaitPinned(*std::exchange(pinned_copy_, std::nullopt));
+  busy_.reset();
 }
 
 void Transfer::Cancel() {
   std::unique_lock lock(mutex_);
-  if (state_ == State::kOver) return;
+  if (state_ == State::kOver) return AwaitPinnedCopy();
   const bool waiting = std::exchange(state_, State::kDelivering) == State::kWaiting;
   lock.unlock();
   Fail(std::runtime_error("the upload was cancelled"));
   if (waiting) return End();
   lock.lock();
   over_.wait(lock, [this] { return state_ == State::kOver; });
+  AwaitPinnedCopy();
 }
 
 }  // namespace qdp

@@ -32,10 +32,10 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   void StartEarly();
 
   // Arranges that `out` holds the source for whatever is queued on `stream` next. On return,
-  // also by an exception, the source is no longer read.
+  // also by an exception, the source is no longer read, unless it is pinned.
   void Deliver(void* out, int64_t bytes, Stream stream);
 
-  // Whether `Deliver` has returned. Rethrows what it threw.
+  // Whether `Deliver` has returned. Rethrows what it threw. If so, no source is read any more.
   bool AwaitDelivery(std::chrono::milliseconds timeout);
 
   // Stops the transfer, at any stage. On return the source is no longer read.
@@ -52,6 +52,7 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
 
   void Start(std::byte* to);
   bool SendPinned();
+  void AwaitPinnedCopy();
   void SendSlices();
   void SendSlice(int64_t slice);
   void DropBuffers();

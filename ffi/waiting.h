@@ -4,15 +4,12 @@
 #include <chrono>
 #include <thread>
 
-#include "tuning.h"
-
 namespace qdp {
 
 using Clock = std::chrono::steady_clock;
 
 // Not a yield, which on a busy host gives the core away for milliseconds.
 inline void Pause() {
-  if (tuning[kYields]) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -26,7 +23,7 @@ bool StayAwake(std::chrono::microseconds limit, Predicate done) {
   const auto end = Clock::now() + limit;
   while (!done()) {
     if (Clock::now() > end) return false;
-    for (int i = 0; i < 16 && !(i && tuning[kYields]); ++i) Pause();
+    for (int i = 0; i < 16; ++i) Pause();
   }
   return true;
 }

@@ -23,11 +23,9 @@ namespace {
 // One thread reads about 8 GB/s, and float64 needs twice the rate of the bus.
 constexpr int kMaxThreads = 16;
 
-// After a hold-up, one more thread is tried this often.
-constexpr Clock::duration kRecovery = std::chrono::milliseconds(50);
+constexpr std::chrono::milliseconds kBusyFor{250};
 
-// When `ThreadsToSpare` will be back at its most.
-std::atomic<Clock::time_point> recovered{};
+std::atomic<Clock::time_point> busy_until{};
 
 int UsableCores() {
 #ifdef __linux__
@@ -49,7 +47,6 @@ class Worker {
       std::lock_guard lock(mutex_);
       queue_.push_back(work);
     }
-    ++waiting_;
     given_.notify_one();
   }
 
@@ -61,19 +58,15 @@ class Worker {
     for (;;) Next()();
   }
 
+  // It sleeps at once. Polling would take a core from the caller or from XLA on a busy host.
   std::function<void()> Next() {
-    // About the time that Python takes to come back with the next part or batch.
-    const auto end = Clock::now() + std::chrono::microseconds(tuning[kLingerMicroseconds]);
-    while (waiting_ <= 0 && Clock::now() < end) std::this_thread::yield();
     std::unique_lock lock(mutex_);
     given_.wait(lock, [this] { return !queue_.empty(); });
     auto work = std::move(queue_.front());
     queue_.pop_front();
-    --waiting_;
     return work;
   }
 
-  std::atomic<int> waiting_{0};
   std::mutex mutex_;
   std::condition_variable given_;
   std::deque<std::function<void()>> queue_;
@@ -98,14 +91,10 @@ int MaxThreads() {
 
 int ThreadsToSpare() {
   if (const int64_t fixed = tuning[kThreads]) return std::min<int64_t>(fixed, MaxThreads());
-  const auto left = std::max(recovered.load() - Clock::now(), Clock::duration::zero());
-  return MaxThreads() - static_cast<int>((left + kRecovery - Clock::duration(1)) / kRecovery);
+  return Clock::now() < busy_until.load() ? MaxThreads() * 3 / 4 : MaxThreads();
 }
 
-void ReportHoldUp(int threads) {
-  const int fewer = std::max({2, MaxThreads() / 4, std::min(ThreadsToSpare(), threads * 3 / 4)});
-  recovered = Clock::now() + (MaxThreads() - fewer) * kRecovery;
-}
+void ReportHoldUp() { busy_until = Clock::now() + kBusyFor; }
 
 void ShareWork(const std::function<void()>& work, int count) {
   static const std::vector<Worker*>* workers = StartWorkers();

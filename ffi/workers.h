@@ -8,13 +8,11 @@ namespace qdp {
 // The most threads that stage at once, counting the one that waits for the transfer.
 int MaxThreads();
 
-// How many of them a short transfer should use. A thread that loses its core in mid-slice holds
-// the transfer up for milliseconds, so a busy host is faster with no more threads than idle cores.
+// How many of them a short transfer should use: all, or three quarters on a host that is busy.
 int ThreadsToSpare();
 
-// Says that a transfer on this many threads was held up by one. `ThreadsToSpare` falls, and then
-// climbs back with time.
-void ReportHoldUp(int threads);
+// Says that a thread lost its core in mid-slice. The host then counts as busy for a while.
+void ReportHoldUp();
 
 // Has `workers` threads call `work`, each after what it was given before. Some may come too late
 // to find anything left to do.

@@ -35,14 +35,14 @@ def run(quick: bool) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     yield from _uploads(rng.random(2**20 if quick else 2**27, np.float32))
     # Each call gets other rows, so that none finds them in the processor's cache.
-    batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (32, BATCH_SIZE, 2**16)))
+    batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (16, BATCH_SIZE, 2**16)))
     for busy_cores in (0, _CORES // 2):
         with busy(busy_cores):
-            yield from _small_encodes(batches, busy_cores, calls=4 if quick else 192)
+            yield from _small_encodes(batches, busy_cores, calls=4 if quick else 144)
     images = rng.integers(1, 256, (640 if quick else 60_032, 784), np.uint8)
     for device in dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]):
         with jax.default_device(device):
-            yield from loaders(images, device.platform, rounds=1 if quick else 5)
+            yield from loaders(images, device.platform, rounds=1 if quick else 3)
 
 
 def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> Row:
@@ -75,7 +75,8 @@ def loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
             times = back_to_back_ms(calls, 1, rounds, jax.block_until_ready)
             ours, peer = (ms / len(loader) for ms in times.values())
             job = f"Loader on a {platform.upper()}, a batch of 64 × 784 uint8 from {name}"
-            yield _row(job, ours, "jit in a loop", peer)
+            first = wall_ms(lambda s=loader: next(iter(s))[0], rounds)
+            yield _row(job, ours, "jit in a loop", peer, **{"an epoch's first ms": first})
 
 
 def _uploads(x: np.ndarray) -> Iterator[Row]:

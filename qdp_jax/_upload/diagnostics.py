@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qdp_jax._upload import native
 
-_TUNABLE = ("threads", "yields", "linger", "stores", "chunk", "buffers")
+_TUNABLE = ("threads", "prefetch", "stores")
 
 
 class Counters(NamedTuple):

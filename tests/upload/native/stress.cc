@@ -235,6 +235,7 @@ int64_t PinnedRoundTrip(Gpu& gpu, bool early, int halves = 1, int64_t step = 1) 
   auto rows = std::make_unique<PinnedRows>(halves);
   Upload upload(gpu, rows->source(step), early);
   upload.Deliver();
+  REQUIRE(Posted(&upload)->AwaitDelivery(milliseconds(0)));
   rows.reset();
   fake::Synchronize(gpu.stream);
   for (int64_t i = 0; i < PinnedRows::kSize; ++i) REQUIRE(upload.seen[i] == i * step);
@@ -251,10 +252,13 @@ void PinnedInputIsNotStaged(Gpu& gpu) {
       REQUIRE(Throws("injected", [&] { PinnedRoundTrip(gpu, early); }));
     }
   }
-  auto rows = std::make_unique<PinnedRows>();
-  Upload never_delivered(gpu, rows->source(), true);
-  Withdraw(&never_delivered);
-  rows.reset();
+  for (bool delivered : {false, true}) {
+    auto rows = std::make_unique<PinnedRows>();
+    Upload withdrawn(gpu, rows->source(), true);
+    if (delivered) withdrawn.Deliver();
+    Withdraw(&withdrawn);
+    rows.reset();
+  }
 }
 
 void AnotherThreadsCaptureStaysValid() {
@@ -295,7 +299,7 @@ void HoldUpsLeaveThreadsOutForAWhile(Gpu& gpu) {
   Upload upload(gpu, std::make_unique<HeldUpSource>(), false);
   upload.Deliver();
   REQUIRE(stats.hold_ups == before + 1);
-  for (int i = 0; i < 20; ++i) ReportHoldUp(ThreadsToSpare());
+  ReportHoldUp();
   REQUIRE(ThreadsToSpare() >= 2 && ThreadsToSpare() < MaxThreads());
   while (ThreadsToSpare() < MaxThreads()) std::this_thread::sleep_for(milliseconds(10));
 }
