@@ -13,6 +13,14 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# On a CPU most of the time goes into compiling, which these shorten. To test with the compiler as
+# users have it, as CI does too, set JAX_DISABLE_MOST_OPTIMIZATIONS=0.
+if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/kfd"):
+    quickly = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    if quickly and jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )

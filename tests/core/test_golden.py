@@ -21,11 +21,12 @@ TEMPLATES = {
 }
 
 
-def cases(file, key, value):
+def cases(file, key, value, implementation):
+    """Each case is a kernel of its own, and an interpreted one is slow to compile."""
     text = (pathlib.Path(__file__).parents[1] / "golden" / file).read_text()
     found = [case for case in json.loads(text)["cases"] if case[key].replace("-", "_") == value]
     assert found
-    for case in found:
+    for case in found[::-3] if implementation == "interpret" else found:
         x = np.array(case["input"])
         if "input_imag" in case:
             x = x + 1j * np.array(case["input_imag"])
@@ -35,7 +36,7 @@ def cases(file, key, value):
 @each_implementation
 @pytest.mark.parametrize("name", oracle.ENCODINGS)
 def test_mahout(name, implementation, x64):
-    for case, x, expected in cases("mahout.json", "encoding", name):
+    for case, x, expected in cases("mahout.json", "encoding", name, implementation):
         x, qubits = x[0] if name == "basis" else x, case["num_qubits"]
         states = encoder(name, qubits, implementation=implementation)(x)
         assert oracle.error(states, expected) < 1e-12
@@ -45,7 +46,7 @@ def test_mahout(name, implementation, x64):
 @each_implementation
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_pennylane_and_qiskit(template, implementation, x64):
-    for case, x, expected in cases("pennylane_qiskit.json", "template", template):
+    for case, x, expected in cases("pennylane_qiskit.json", "template", template, implementation):
         options = dict(case["options"], implementation=implementation, dtype="complex128")
         if template in ("AmplitudeEmbedding", "AngleEmbedding", "BasisEmbedding"):
             options["num_qubits"] = case["num_qubits"]

@@ -9,8 +9,10 @@ from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
 from tests.core.common import encoder
+from tests.kernels.compiling import needs_triton
 from tests.kernels.interpreting import through_triton
 
+pytestmark = needs_triton
 each_precision = pytest.mark.parametrize(
     ("dtype", "bound"), [("float32", 5e-6), ("float64", 1e-11)]
 )
