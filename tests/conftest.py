@@ -27,6 +27,26 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--not-yet-passed",
+        action="store_true",
+        help="leave out what passed in the last run, to run what was skipped for lack of a package",
+    )
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache"):
+        passed = terminalreporter.stats.get("passed", [])
+        config.cache.set("qdp_jax/passed", [report.nodeid for report in passed])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("not_yet_passed"):
+        passed = set(config.cache.get("qdp_jax/passed", []))
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
 def pytest_collection_finish():
     # Tracing makes many small objects, and each collection would walk all that the peers import.
     gc.freeze()

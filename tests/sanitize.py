@@ -3,10 +3,13 @@
 It first plants a fault, and stops unless the tool reports that.
 """
 
+import concurrent.futures
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 
 _MEMCHECK = [
     "compute-sanitizer",
@@ -26,9 +29,13 @@ _ENVIRONMENT = os.environ | {
     "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-# The first two start a process, which would wait for the tool for ever. The others would not fit
+# The first three start a process, which would wait for the tool for ever. The others would not fit
 # the card side by side.
-_SELECTED = "not (leaves_the_gpu or command_buffers or 30_qubits or 2_to_the_31)"
+_SELECTED = (
+    "not (leaves_the_gpu or command_buffers or graph_is_captured or 30_qubits or 2_to_the_31)"
+)
+# A share that takes longer than this many seconds is stopped, and fails.
+_LIMIT = float(os.environ.get("QDP_SANITIZE_LIMIT", 900))
 _ONE_ROW_TOO_MANY = """
 import jax
 from qdp_jax._core.backends import device_target
@@ -52,11 +59,13 @@ def _output(*command):
 
 
 def main(options):
-    report = _output(*_MEMCHECK, "-c", _ONE_ROW_TOO_MANY)
+    selection = "-m", "gpu", "-k", _SELECTED, *options
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        planted = thread.submit(_output, *_MEMCHECK, "-c", _ONE_ROW_TOO_MANY)
+        listing = _output(sys.executable, "-m", "pytest", "--collect-only", "-q", *selection)
+    report = planted.result()
     if "Invalid __global__ write" not in report:
         sys.exit(f"compute-sanitizer missed a planted fault, so it would miss others:\n{report}")
-    selection = "-m", "gpu", "-k", _SELECTED, *options
-    listing = _output(sys.executable, "-m", "pytest", "--collect-only", "-q", *selection)
     tests = [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
     if not tests:
         sys.exit(f"No GPU test was found:\n{listing}")
@@ -64,12 +73,19 @@ def main(options):
     with tempfile.TemporaryDirectory() as folder:
         runs = []
         for share in range(shares):
-            command = [*_MEMCHECK, "-m", "pytest", "-q", "--tb=short", *options]
+            command = [*_MEMCHECK, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
             with open(f"{folder}/{share}", "w") as log:
                 command += tests[share::shares]
-                runs.append(subprocess.Popen(command, env=_ENVIRONMENT, stdout=log, stderr=log))
+                settings = {"env": _ENVIRONMENT, "process_group": 0}
+                runs.append(subprocess.Popen(command, stdout=log, stderr=log, **settings))
+        deadline = time.monotonic() + _LIMIT
         for share, run in enumerate(runs):
-            run.wait()
+            try:
+                run.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                os.killpg(run.pid, signal.SIGKILL)
+                run.wait()
+                print(f"Share {share} was stopped after {_LIMIT:.0f} s:")
             with open(f"{folder}/{share}") as log:
                 print(log.read(), flush=True)
     sys.exit(any(run.returncode for run in runs))
