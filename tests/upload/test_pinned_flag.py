@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import qdp_jax
+from qdp_jax._core.row_counts import RowCounts
 from qdp_jax._eager import pinned_flag
 from qdp_jax._eager.job import prepare
 from qdp_jax._encodings.registry import resolve
@@ -53,6 +55,31 @@ def test_a_device_whose_flags_are_lost_says_so(monkeypatch):
     # The interpreter stores to a copy of the flag.
     with pytest.warns(RuntimeWarning, match="small batches take.*did not reach the host"):
         assert not pinned_flag._flags_arrive.__wrapped__(jax.devices("cpu")[0])
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_encode_takes_its_errors_from_the_flag(on_host, monkeypatch):
+    device, taken = jax.devices("cpu")[0], []
+
+    def take(_flag, states):
+        """Stands in for the kernel's store, which the interpreter makes to a copy."""
+        taken.append(len(states))
+        return min(np.flatnonzero(np.isnan(states).any(1)), default=-1)
+
+    monkeypatch.setattr(pinned_flag, "can_serve", lambda *_: True)
+    monkeypatch.setattr(pinned_flag, "_target", lambda _: INTERPRETER)
+    monkeypatch.setattr(pinned_flag.PinnedFlag, "take", take)
+    monkeypatch.setattr(RowCounts, "choose", lambda *_: 16)
+
+    def encode(x):
+        return qdp_jax.encode(x if on_host else jax.device_put(x, device), 1, "angle", device=device)
+
+    x = oracle.sample("angle", 1, (5,))
+    assert oracle.error(encode(x), oracle.angle(x)) < 5e-6
+    x[4] = np.inf
+    with pytest.raises(qdp_jax.InvalidRowError, match=r"Row 4 .* inf in column 0"):
+        encode(x)
+    assert taken == [16, 16]
 
 
 @pytest.mark.gpu
