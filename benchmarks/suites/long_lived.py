@@ -38,6 +38,8 @@ def run(quick: bool) -> Iterator[Row]:
         return
     on_device = functools.partial(_new_count, _encode, place=jax.device_put)
     yield _timed("encode, new row counts on the device", on_device, counts + timed)
+    with_function = functools.partial(_new_count, _encode, encoding=_closure(1.0))
+    yield _timed("encode, new row counts and a function", with_function, counts)
     yield from _followed("encode and fidelity_kernel, new closures", _new_closure, range(calls))
     counts = np.random.default_rng(0).permutation(calls) + 1
     yield from _followed("encode, new row counts", functools.partial(_new_count, _encode), counts)
@@ -63,8 +65,10 @@ def _new_closure(number: int) -> tuple[jax.Array, np.ndarray]:
     return (_kernel if number % 2 else _encode)(ROWS[:32], _closure(scale), scale)
 
 
-def _new_count(entry: Any, count: int, place: Any = np.asarray) -> tuple[jax.Array, np.ndarray]:
-    return entry(place(ROWS[:count]), "phase", 1.0)
+def _new_count(
+    entry: Any, count: int, place: Any = np.asarray, encoding: Any = "phase"
+) -> tuple[jax.Array, np.ndarray]:
+    return entry(place(ROWS[:count]), encoding, 1.0)
 
 
 def _mean_ms(job: str, call: Call, arguments: Sequence[Any]) -> float:

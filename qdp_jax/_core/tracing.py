@@ -102,7 +102,7 @@ def _jaxpr_key(jaxpr: Jaxpr, differentiable: bool) -> Hashable:
 
     def atoms(atoms: Any) -> Hashable:
         return tuple(
-            (a.aval, _key(a.val, False))
+            (a.aval, value_key(a.val, False))
             if isinstance(a, Literal)
             else (a.aval, numbers.setdefault(a, len(numbers)))
             for a in atoms
@@ -113,21 +113,24 @@ def _jaxpr_key(jaxpr: Jaxpr, differentiable: bool) -> Hashable:
         if equation.primitive.name in _CUSTOM_DERIVATIVES and not differentiable:
             parameters = {name: parameters[name] for name in _FORWARD_PARAMETERS}
         operands = atoms(equation.invars), atoms(equation.outvars)
-        return equation.primitive, equation.ctx, _key(parameters, differentiable), operands
+        return equation.primitive, equation.ctx, value_key(parameters, differentiable), operands
 
     inputs = atoms(jaxpr.constvars), atoms(jaxpr.invars)
     return inputs, tuple(map(step, jaxpr.eqns)), atoms(jaxpr.outvars)
 
 
-def _key(value: Any, differentiable: bool) -> Any:
+def value_key(value: Any, differentiable: bool) -> Any:
+    """A parameter or constant of a jaxpr, as something that can be hashed and compared."""
     if isinstance(value, ClosedJaxpr):
-        return _jaxpr_key(value.jaxpr, differentiable), _key(tuple(value.consts), differentiable)
+        return _jaxpr_key(value.jaxpr, differentiable), value_key(
+            tuple(value.consts), differentiable
+        )
     if isinstance(value, Jaxpr):
         return _jaxpr_key(value, differentiable)
     if isinstance(value, dict):
-        return _key(tuple(value.items()), differentiable)
+        return value_key(tuple(value.items()), differentiable)
     if isinstance(value, tuple | list):
-        return tuple(_key(item, differentiable) for item in value)
+        return tuple(value_key(item, differentiable) for item in value)
     if isinstance(value, float | complex | np.generic | np.ndarray):
         # By its bytes, since an array can be overwritten, NaN equals nothing, and 0 equals −0.
         array = np.asarray(value)

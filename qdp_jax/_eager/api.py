@@ -55,7 +55,8 @@ def encode(
         num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
         encoding: A name in any letter case, an encoder or preset (bare or in a partial), or any
             function from (rows, F) to (rows, amplitudes).
-        dtype: The states' type, as for `amplitude`.
+        dtype: The states' type: complex64 by default, or complex128 for 64-bit floats under
+            `jax_enable_x64`. Real states may be asked for as float32 or float64.
         columns: The features of a file or table, as for `read`.
         nulls: Whether its nulls are refused or read as 0.
         invalid: "raise" names the first row that has no state; "nan" and "zero" fill such rows.
@@ -65,10 +66,24 @@ def encode(
             fitted scaler's `transform`. It runs on several threads, and must treat each row by
             itself. With it, an array is read like a file.
 
+    Returns:
+        The states: (..., 2**n) for an array of (..., F), and (rows, 2**n) for a file or table.
+
     Raises:
-        ValueError: For bad arguments or data.
+        InvalidRowError: For the first row that has no state, if `invalid` is "raise".
+        ValueError: For other bad arguments or data.
+        TypeError: For data that is not numbers, or is traced. Under jit, call `amplitude` or
+            another pure encoder.
         FileNotFoundError: If there is no such file.
         MemoryError: If the states cannot fit, before anything is allocated.
+
+    Example:
+        >>> import qdp_jax
+        >>> print(qdp_jax.encode([[3, 4], [0, 2]]).real.round(3))
+        [[0.6 0.8]
+         [0.  1. ]]
+        >>> qdp_jax.encode([[0.1, 0.2, 0.3]], encoding="angle").shape
+        (1, 8)
     """
     key = torch_fast_path.key_of(
         data,
@@ -80,11 +95,8 @@ def encode(
         device=device,
     )
     is_plain = columns is None and format is None and transform is None
-    if (
-        is_plain
-        and nulls in ("reject", "fill_zero")
-        and (states := torch_fast_path.repeat(key, data)) is not None
-    ):
+    may_repeat = key is not None and is_plain and nulls in ("reject", "fill_zero")
+    if may_repeat and (states := torch_fast_path.repeat(key, data)) is not None:
         return states
     if checks.is_traced(data):
         raise TypeError(from_device.TRACED)

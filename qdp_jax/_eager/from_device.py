@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from qdp_jax._core import memory
 from qdp_jax._core.arrays import require_fit
 from qdp_jax._core.errors import InvalidRowError
-from qdp_jax._core.row_counts import is_on_one_device, resized
+from qdp_jax._core.row_counts import resized
 from qdp_jax._eager import invalid_rows, pinned_flag
 from qdp_jax._eager.job import Job
 from qdp_jax._interop import tensors_in
@@ -51,8 +51,8 @@ def encode_rows(rows: Any, job: Job, device: Any = None, *, wait: bool = False) 
     if size > count or job.spec.is_opaque:
         with job.scope():
             states = resized(states, count)
-            if is_on_one_device(states):
-                job.spec.check_states(states)
+            if (shard := states.addressable_data(0)).shape[1] == job.state_size:
+                job.spec.check_states(shard)
     return states
 
 

@@ -83,14 +83,18 @@ class Job:
 
     @functools.cached_property
     def row_counts(self) -> RowCounts:
-        return RowCounts(
-            _ROUNDED_BYTES // (self.state_bytes + self.width * self.row_dtype.itemsize)
-        )
+        row_bytes = self.state_bytes + self.width * self.row_dtype.itemsize
+        rows = self.width, self.row_dtype
+        return _row_counts(self.spec.structure(*rows), rows, _ROUNDED_BYTES // row_bytes)
 
     def rounded(self, count: int, device: Any) -> int:
-        """How many rows to encode for a batch of `count`. An opaque function would see the rest."""
-        is_exact = self.spec.is_opaque or self.spec.out_sharding or isinstance(device, Sharding)
-        return count if is_exact else self.row_counts.choose(count)
+        """How many rows to encode for a batch of `count`."""
+        if self.spec.out_sharding is not None or isinstance(device, Sharding):
+            return count
+        if (size := self.row_counts.choose(count)) == count:
+            return count
+        is_safe = self.spec.ignores_spare_rows(self.width, self.row_dtype, count, size)
+        return size if is_safe else count
 
     @functools.cached_property
     def _description(self) -> str:
@@ -112,6 +116,11 @@ class Job:
             share = 1 / device.num_devices
         for local in device.addressable_devices:
             memory.require(math.ceil(needed * share), local, what)
+
+
+@functools.lru_cache(256)
+def _row_counts(_structure: Any, _rows: Any, largest: int) -> RowCounts:
+    return RowCounts(largest)
 
 
 def prepare(spec: Spec, width: int, input_dtype: Any, **keywords: Any) -> Job:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from qdp_jax._core import arrays, checks, tracing
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.programs import compiled
+from qdp_jax._core.row_independence import Trace, ignores_spare_rows
 from qdp_jax._encodings.spec import Layout, Spec, other_size
 
 CHECKED_ROWS = 8
@@ -47,9 +48,15 @@ class UserFunction:
         self.is_jitted = isinstance(function, jax.stages.Wrapped)
         self.is_checked = False
         self._identity = function if self.is_jitted else object()
-        self._states = states = functools.partial(states_of, function)
-        self.result = functools.lru_cache(_MAX_TRACES)(functools.partial(_result, states))
-        self.trace = functools.lru_cache(_MAX_TRACES)(functools.partial(_trace, states))
+        self._states = functools.partial(states_of, function)
+        self._traces = functools.lru_cache(_MAX_TRACES)(functools.partial(_trace, self._states))
+
+    def trace(self, rows: jax.ShapeDtypeStruct, differentiable: bool = False) -> Trace:
+        context = jax.enable_x64.value, jax.sharding.get_abstract_mesh()
+        return self._traces(rows, differentiable, context)
+
+    def trace_rows(self, count: int, width: int, dtype: np.dtype) -> Trace:
+        return self.trace(jax.ShapeDtypeStruct((count, width), dtype))
 
     def __call__(self, rows: jax.Array) -> jax.Array:
         return self._states(rows)
@@ -61,13 +68,7 @@ class UserFunction:
         return isinstance(other, UserFunction) and self._identity is other._identity
 
 
-def _result(function: Callable[..., Any], width: int, dtype: np.dtype, _x64: bool) -> Any:
-    return jax.eval_shape(function, jax.ShapeDtypeStruct((2, width), dtype))
-
-
-def _trace(
-    function: Callable[..., Any], rows: Any, differentiable: bool, _x64: bool
-) -> tuple[tracing.Program, list[Any]]:
+def _trace(function: Callable[..., Any], rows: Any, differentiable: bool, _context: Any) -> Trace:
     program, constants = tracing.trace(function, rows, differentiable)
     with jax.core.eval_context():
         return program, [jax.device_put(c) if isinstance(c, np.ndarray) else c for c in constants]
@@ -93,7 +94,7 @@ class FunctionSpec(Spec):
         self, width: int, input_dtype: np.dtype, num_qubits: int | None, on_host: bool
     ) -> Layout:
         row_dtype = jax.dtypes.canonicalize_dtype(input_dtype)
-        out = self.function.result(width, row_dtype, jax.enable_x64.value)
+        out = self.function.trace_rows(2, width, row_dtype)[0].jaxpr.outvars[0].aval
         size, dtype = out.shape[1], out.dtype
         if self.dtype is not None:
             is_real = not checks.is_complex(dtype)
@@ -110,8 +111,18 @@ class FunctionSpec(Spec):
         kind = jax.typeof(rows)
         sharding = None if kind.sharding.mesh.empty else kind.sharding
         shape = jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
-        program, constants = self.function.trace(shape, differentiable, jax.enable_x64.value)
+        program, constants = self.function.trace(shape, differentiable)
         return self.replace(function=program), tracing.beside(rows, constants)
+
+    def ignores_spare_rows(self, width: int, dtype: np.dtype, count: int, size: int) -> bool:
+        try:
+            few, many = (self.function.trace_rows(rows, width, dtype) for rows in (count, size))
+        except Exception:  # It may refuse that many rows. Any other fault will show again.
+            return False
+        return ignores_spare_rows(few, many, (count, size))
+
+    def structure(self, width: int, dtype: np.dtype) -> Hashable:
+        return self.function.trace_rows(2, width, dtype)[0]
 
     def of_rows(self, rows: jax.Array, *constants: jax.Array) -> jax.Array:
         states = self.function(rows, *constants)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -92,6 +92,14 @@ class Spec(abc.ABC):
     def traced(self, rows: Any, differentiable: bool = False) -> tuple[Self, Sequence[Any]]:
         """A spec that can key compiled code for rows like these, and its `of_rows`' constants."""
         return self, ()
+
+    def ignores_spare_rows(self, width: int, dtype: np.dtype, count: int, size: int) -> bool:
+        """Whether `count` rows are sure to have the same states as the first of `size` rows."""
+        return True
+
+    def structure(self, width: int, dtype: np.dtype) -> Hashable:
+        """What it computes, as a key that does not keep a user's function or values alive."""
+        return self
 
     def check_states(self, states: jax.Array) -> None:  # noqa: B027
         """Warns if these results of the encoding, which lie on one device, are not states."""

@@ -73,6 +73,8 @@ def locations(data: Any) -> list[str | os.PathLike]:
 
 
 def _is_table(data: Any) -> bool:
+    if isinstance(data, np.ndarray | jax.Array):  # Spares small calls the rest.
+        return False
     return hasattr(data, "__arrow_c_stream__") or _is_from("pyarrow", data) or _is_pandas(data)
 
 

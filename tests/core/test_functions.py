@@ -11,6 +11,7 @@ import pytest
 import qdp_jax
 from qdp_jax._core import tracing
 from qdp_jax._core.programs import compiled
+from qdp_jax._encodings.registry import resolve
 from tests import oracle
 
 X = oracle.sample("angle", 2, (3,))
@@ -92,11 +93,71 @@ def test_closed_over_values_on_another_device(entry):
     assert qdp_jax.fidelity_kernel(jax.device_put(X, device), encoding=function).device == device
 
 
-def test_a_function_sees_the_batch_and_no_spare_rows():
-    for count in range(2, 6):
-        x = oracle.sample("angle", 1, (count,))
-        states = qdp_jax.encode(x, encoding=lambda rows: qdp_jax.angle(rows - rows.mean()))
-        assert oracle.error(states, oracle.angle(x - x.mean())) < 5e-6
+def layered(rows):
+    circuit = qdp_jax.Circuit(2)
+    for weights in np.ones((2, 2, 3)):
+        circuit = circuit.ry(rows).rot(weights).cx((0, 1))
+    return circuit
+
+
+def in_a_loop(x):
+    return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, jnp.ones((2, 2, 2)))[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        layered,
+        in_a_loop,
+        lambda x: qdp_jax.amplitude(jax.nn.relu(x @ np.eye(2)) + 1),
+        lambda x: qdp_jax.diagonal_state(x, x[:, :1] * x[:, 1:]),
+        lambda x: (x[:, None] * x[..., None]).reshape(len(x), -1) / x.sum(1, keepdims=True),
+        lambda x: jnp.pad(x[:, np.array([1, 0])], ((0, 0), (0, 2))),
+        jax.jit(jax.vmap(lambda row: jnp.concatenate([jnp.cos(row), jnp.sin(row)]))),
+    ],
+)
+def test_functions_that_may_be_given_spare_rows(function):
+    assert resolve(function, None).ignores_spare_rows(2, np.dtype(np.float32), 6, 16)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: x - x[-1],
+        lambda x: x / len(x),
+        lambda x: x[::-1],
+        lambda x: x.T.reshape(x.shape),
+        lambda x: x[np.arange(len(x))[::-1]],
+        lambda x: x[x.argmax(1) - 1],
+        lambda x: x @ x.T @ x,
+        lambda x: jnp.roll(x, 1, 0),
+        lambda x: jnp.sort(x, 0),
+        lambda x: jnp.fft.fft(x, axis=0),
+        lambda x: jax.lax.pad(x, 0.0, ((-1, 1, 0), (0, 0, 0))),
+        lambda x: jax.lax.scan(
+            lambda total, row: (total + row,) * 2, jnp.zeros(2), x, reverse=True
+        )[1],
+        lambda x: jax.jit(lambda x: x * len(x))(x),
+        lambda x: x if len(x) < 10 else -x,
+        lambda x: x + np.ones((6, 1)) if len(x) > 2 else x,
+        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+    ],
+)
+def test_functions_that_may_not(function):
+    assert not resolve(function, None).ignores_spare_rows(2, np.dtype(np.float32), 6, 16)
+
+
+def test_row_counts_share_a_functions_code_unless_it_mixes_rows(compilations):
+    x = oracle.sample("angle", 1, (16,))
+    for count in (2, 3, 4, 5):
+        states = qdp_jax.encode(x[:count], encoding=lambda rows: qdp_jax.angle(rows - rows.mean()))
+        assert oracle.error(states, oracle.angle(x[:count] - x[:count].mean())) < 5e-6
+    for count in (2, 3, 4, 5):
+        compilations.clear()
+        states = qdp_jax.encode(x[:count], encoding=scaling(0.1 * count))
+        assert oracle.error(states, oracle.angle(0.1 * count * x[:count])) < 5e-6
+    assert len(compilations) <= (jax.default_backend() != "cpu")
 
 
 def program(function, differentiable=False):

@@ -25,6 +25,7 @@ X = oracle.sample("phase", 2, (32,))
 def rounding():
     """From here on, counts from 17 to 31 are run as 32."""
     job._remembered.cache_clear()
+    job._row_counts.cache_clear()
 
     def prime(encode):
         for count in (1, 2, 32):

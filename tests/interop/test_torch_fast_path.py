@@ -14,7 +14,8 @@ from tests import oracle
 @pytest.fixture
 def torch():
     torch_fast_path._remembered.clear()
-    job._remembered.cache_clear()  # With the row counts that other tests have used.
+    job._remembered.cache_clear()
+    job._row_counts.cache_clear()  # With the row counts that other tests have used.
     return pytest.importorskip("torch")
 
 

@@ -94,6 +94,7 @@ def encode_arrays(arrays, count):
 def test_blocks_of_any_sizes_compile_once(route, small_parts):
     x = random(600, 4)
     job._remembered.cache_clear()
+    job._row_counts.cache_clear()
     encode_arrays([x], 600)
     programs = compiled.cache_info().misses
     blocks = np.split(x, [0, 1, 1, 255, 256, 300, 513, 600])

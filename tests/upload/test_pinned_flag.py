@@ -72,7 +72,9 @@ def test_encode_takes_its_errors_from_the_flag(on_host, monkeypatch):
     monkeypatch.setattr(RowCounts, "choose", lambda *_: 16)
 
     def encode(x):
-        return qdp_jax.encode(x if on_host else jax.device_put(x, device), 1, "angle", device=device)
+        return qdp_jax.encode(
+            x if on_host else jax.device_put(x, device), 1, "angle", device=device
+        )
 
     x = oracle.sample("angle", 1, (5,))
     assert oracle.error(encode(x), oracle.angle(x)) < 5e-6
