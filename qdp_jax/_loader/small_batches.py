@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from qdp_jax._core import forking, memory
 from qdp_jax._core.arrays import default_device
@@ -117,4 +117,4 @@ def _committed(states: jax.Array, device: jax.Device | None) -> jax.Array:
     """Under jit, this commits the call's results to the device that the caller chose, if any."""
     if device is None:
         return states
-    return jax.lax.with_sharding_constraint(states, SingleDeviceSharding(device))
+    return jax.lax.with_sharding_constraint(states, make_single_device_sharding(device))
