@@ -1,4 +1,4 @@
-"""The package's compiled code, in one cache with a bound.
+"""The package's compiled code, in caches with a bound.
 
 A module-level `jax.jit` keeps a program for each shape and static argument, thousands in all. On a
 CPU each takes about 45 memory mappings, and Linux ends a process at 65,530. So each program here
@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 MAX_PROGRAMS = 256
+MAX_COPY_PROGRAMS = 1024
 
 
 @functools.lru_cache(MAX_PROGRAMS, typed=True)
@@ -39,3 +40,7 @@ def run(function: Callable[..., Any], static: tuple[Hashable, ...], *arrays: Any
     """`function(*static, *arrays)`, compiled. The arrays may be in lists."""
     shapes = tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(arrays))
     return compiled(function, shapes, *static)(*arrays)
+
+
+# Programs that only cut, fill or reshape are small and many, and must not push the others out.
+compiled_copy = functools.lru_cache(MAX_COPY_PROGRAMS)(compiled.__wrapped__)

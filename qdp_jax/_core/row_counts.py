@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._core.programs import compiled
+from qdp_jax._core.programs import compiled_copy
 
 _LEAST_SIZE = 16
 # A batch size and the last batch of its epoch.
@@ -61,10 +61,10 @@ def resized(array: Any, *sizes: int) -> Any:
     if isinstance(array, np.ndarray):
         return _resized(np, sizes, array)
     if not is_on_one_device(array):
-        return compiled(_resized, array.shape, jnp, sizes)(array)
+        return compiled_copy(_resized, array.shape, jnp, sizes)(array)
     with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(array.device):
         if array.device.platform != "cpu":
-            return compiled(_resized, array.shape, jnp, sizes)(array)
+            return compiled_copy(_resized, array.shape, jnp, sizes)(array)
         # On a CPU, NumPy does it without compiling.
         result = _resized(np, sizes, np.asarray(array))
         return jax.device_put(result, array.device if array.committed else None)

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from qdp_jax._core.programs import compiled
+from qdp_jax._core.programs import compiled_copy
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.split import split_states
 
@@ -61,7 +61,7 @@ def for_flat_rows(device: Any, rank: int) -> Any:
 
 def unflattened(states: jax.Array, shape: tuple[int, ...], device: Any) -> jax.Array:
     if not isinstance(device, NamedSharding):
-        return compiled(_reshaped, states.shape, shape)(states)
+        return compiled_copy(_reshaped, states.shape, shape)(states)
     explicit = device if device.mesh.explicit_axes else None
     return jax.device_put(jax.lax.reshape(states, shape, out_sharding=explicit), device)
 
