@@ -1,14 +1,15 @@
 """Whether a process stays fast and small when each call brings a new function or number of rows.
 
-The first rows time a call on the wall clock. The others follow memory and memory mappings, of which
-Linux allows 65,530, over 3,000 calls. Run it alone, so that no other suite has filled the caches.
+A call is timed by the wall clock, and by the CPU time of all threads, which other processes disturb
+less. The last rows follow memory and memory mappings, of which Linux allows 65,530, over 3,000
+calls. Run it alone, so that no other suite has filled the caches.
 """
 
 import functools
 import gc
 import pathlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -71,28 +72,28 @@ def _new_count(
     return entry(place(ROWS[:count]), encoding, 1.0)
 
 
-def _mean_ms(job: str, call: Call, arguments: Sequence[Any]) -> float:
+def _timed(job: str, call: Call, arguments: Any) -> Row:
     """Compilation is included, and so is the check of each result's last row."""
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     for argument in arguments:
         result, expected = call(argument)
         check(job, np.asarray(result)[-1], expected, 1e-5)
-    return 1e3 * (time.perf_counter() - start) / len(arguments)
-
-
-def _timed(job: str, call: Call, arguments: Any) -> Row:
-    return {"job": job, "calls": len(arguments), "ms a call": _mean_ms(job, call, arguments)}
+    return {
+        "job": job,
+        "calls": len(arguments),
+        "ms a call": 1e3 * (time.perf_counter() - start) / len(arguments),
+        "CPU ms a call": 1e3 * (time.process_time() - cpu_start) / len(arguments),
+        "load average": psutil.getloadavg()[0],
+    }
 
 
 def _followed(job: str, call: Call, arguments: Any) -> Iterator[Row]:
     step, maps = len(arguments) // 4, pathlib.Path("/proc/self/maps")
     for done in range(step, len(arguments) + 1, step):
-        ms = _mean_ms(job, call, arguments[done - step : done])
+        row = _timed(job, call, arguments[done - step : done])
         gc.collect()
-        yield {
-            "job": job,
+        yield row | {
             "calls": done,
-            "ms a call": ms,
             "resident MiB": psutil.Process().memory_info().rss >> 20,
             "mappings": len(maps.read_text().splitlines()) if maps.exists() else None,
         }
