@@ -1,4 +1,4 @@
-"""Classifies handwritten digits by the fidelity of their amplitude states.
+"""Encodes handwritten digits as states, classifies them by fidelity, and trains a circuit on them.
 
 The 1,797 images are the test set of UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin
 and C. Kaynak, as scikit-learn ships it.
@@ -13,11 +13,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pyarrow as pa
 import pyarrow.parquet as pq
 from sklearn import datasets, model_selection, svm
+from tqdm import trange
 
 import qdp_jax
+
+QUBITS, LAYERS, EPOCHS = 6, 12, 12
+RING = [(wire, (wire + 1) % QUBITS) for wire in range(QUBITS)]
 
 
 def median_ms(call: Callable[[], jax.Array]) -> float:
@@ -27,6 +32,41 @@ def median_ms(call: Callable[[], jax.Array]) -> float:
         call().block_until_ready()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
+
+
+def logits(weights: jax.Array, states: jax.Array) -> jax.Array:
+    """Four wires are measured, and the first ten of their outcomes stand for the digits."""
+    circuit = qdp_jax.Circuit(QUBITS, initial=states)
+    for layer in weights:
+        circuit = circuit.cx(RING).rot(layer)
+    return 50 * qdp_jax.probabilities(circuit, range(4))[:, :10]
+
+
+def trained_weights(images: np.ndarray, labels: np.ndarray) -> jax.Array:
+    def loss(weights: jax.Array, states: jax.Array, digits: jax.Array) -> jax.Array:
+        scores = logits(weights, states)
+        return optax.softmax_cross_entropy_with_integer_labels(scores, digits).mean()
+
+    @jax.jit
+    def step(weights: jax.Array, moments: optax.OptState, *batch: jax.Array) -> tuple:
+        value, gradient = jax.value_and_grad(loss)(weights, *batch)
+        updates, moments = optimiser.update(gradient, moments)
+        return weights + updates, moments, value
+
+    loader = qdp_jax.Loader(images, labels=labels, batch_size=64, shuffle=True, drop_last=True)
+    optimiser = optax.adam(optax.cosine_decay_schedule(0.05, EPOCHS * len(loader)))
+    weights = jax.random.normal(jax.random.key(0), (LAYERS, QUBITS, 3))
+    moments = optimiser.init(weights)
+    for _ in (bar := trange(EPOCHS, desc="Training", unit="epoch")):
+        for states, digits in loader:
+            weights, moments, value = step(weights, moments, states, digits)
+        bar.set_postfix(loss=f"{value:.3f}")
+    return weights
+
+
+def score(predicted: np.ndarray, labels: np.ndarray) -> str:
+    hits = predicted == labels
+    return f"{hits.sum()} of {len(hits)} test digits ({hits.mean():.1%})"
 
 
 def main() -> None:
@@ -47,14 +87,18 @@ def main() -> None:
         np.arange(len(labels)), test_size=0.25, random_state=0, stratify=labels
     )
     model = svm.SVC(kernel="precomputed", C=1).fit(fidelities[np.ix_(train, train)], labels[train])
-    correct = np.sum(model.predict(fidelities[np.ix_(test, train)]) == labels[test])
+    predicted = model.predict(fidelities[np.ix_(test, train)])
 
     print(f"Device:          {states.device.device_kind}")
     print(f"Implementation:  {'Pallas kernels' if uses_kernel else 'plain XLA'}")
     print(f"States:          {len(states):,} of {states.shape[1].bit_length() - 1} qubits")
     print(f"From the file:   {file_ms:.2f} ms, {len(states) / file_ms * 1e3:,.0f} states/s")
     print(f"On the device:   {device_ms:.2f} ms, {len(states) / device_ms * 1e3:,.0f} states/s")
-    print(f"Accuracy:        {correct} of {len(test)} ({correct / len(test):.1%})")
+    print(f"Kernel SVM:      {score(predicted, labels[test])}", flush=True)
+
+    weights = trained_weights(images[train], labels[train])
+    predicted = np.argmax(jax.jit(logits)(weights, states[test]), 1)
+    print(f"Trained circuit: {score(predicted, labels[test])}, with {weights.size} angles")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"torch", "pennylane", "qiskit", "tensorcircuit", "optax"}
+OPTIONAL = {"torch", "pennylane", "qiskit", "tensorcircuit", "matplotlib"}
 
 
 def code(page):
@@ -34,7 +34,9 @@ def test_links(page):
 
 def test_the_demo():
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py"], text=True)
-    assert "442 of 450" in output
+    machine, circuit = map(int, re.findall(r"(\d+) of 450", output))
+    assert machine == 442
+    assert circuit > 410
 
 
 def test_the_benchmarks_run(tmp_path):
