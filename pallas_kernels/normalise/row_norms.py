@@ -23,7 +23,7 @@ from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.normalise.tiles import NormaliseTile
 
 # Polls, of about a microsecond each, before a program stops waiting for its row's partial norms.
-_PATIENCE = 200
+_MAX_POLLS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,19 +64,18 @@ class NormThenWrite:
             norm = self.norms(operands) if find_norms is None else find_norms()
             operands = [*operands, *norm[: self.fields]]
             return self._launch(self._after_norms, operands, [out], steps)[0]
-        board = self._board
-        operands = [*operands, jnp.full(board.shape, self._pending, board.dtype)]
+        partials = self._partials
+        operands = [*operands, jnp.full(partials.shape, self._pending, partials.dtype)]
         programs = 2 * pl.cdiv(steps + self.tile.lag, self.tile.turn) * self.tile.turn
-        return self._launch(self._lagged, operands, [out, board], programs, {len(operands) - 1: 1})[
-            0
-        ]
+        aliases = {len(operands) - 1: 1}
+        return self._launch(self._lagged, operands, [out, partials], programs, aliases)[0]
 
     def norms(self, operands: Sequence[jax.Array]) -> Norm:
         """The rows' norms, by a launch of their own. The tile must have one row."""
         programs = self.rows * self.input_chunks
-        (board,) = self._launch(self._partial_norms, operands, [self._board], programs)
+        (partials,) = self._launch(self._partial_norms, operands, [self._partials], programs)
         # One reduction of all the fields, where `merged` would take XLA several kernels.
-        fields = jax.lax.reduce(jnp.split(board, self.fields, 1), self._nothing, _joined, (1,))
+        fields = jax.lax.reduce(jnp.split(partials, self.fields, 1), self._nothing, _joined, (1,))
         return Norm(*(field[:, None] for field in fields))
 
     @property
@@ -85,7 +84,7 @@ class NormThenWrite:
         return [*np.array([1 / jnp.finfo(self.dtype).tiny, 0, 0], self.dtype)[: self.fields]]
 
     @property
-    def _board(self) -> jax.ShapeDtypeStruct:
+    def _partials(self) -> jax.ShapeDtypeStruct:
         """Every chunk's norm, a field after another."""
         return jax.ShapeDtypeStruct((self.rows, self.fields * self.input_chunks), self.dtype)
 
@@ -112,10 +111,12 @@ class NormThenWrite:
         rows = jax.lax.div(step, count) * self.tile.rows + positions(self.tile.rows, 0)
         return rows, jax.lax.rem(step, count)
 
-    def _post(self, refs: Any, board_ref: Any, row: jax.Array, chunk: jax.Array) -> Norm:
+    def _store_partial(
+        self, refs: Any, partials_ref: Any, row: jax.Array, chunk: jax.Array
+    ) -> Norm:
         norm = self.measure(self.read(refs, row, chunk, False))
         for field in range(self.fields):
-            store(board_ref, row, field * self.input_chunks + chunk, norm[field])
+            store(partials_ref, row, field * self.input_chunks + chunk, norm[field])
         return norm
 
     def _whole_rows(self, *refs: Any) -> None:
@@ -138,7 +139,7 @@ class NormThenWrite:
     def _partial_norms(self, *refs: Any) -> None:
         # Going backwards leaves the first rows in the cache, where the next launch starts.
         step = self.rows * self.input_chunks - 1 - pl.program_id(0)
-        self._post(refs[:-1], refs[-1], *self._place(step, self.input_chunks))
+        self._store_partial(refs[:-1], refs[-1], *self._place(step, self.input_chunks))
 
     def _after_norms(self, *refs: Any) -> None:
         inputs, norm_refs, out_ref = refs[: -1 - self.fields], refs[-1 - self.fields : -1], refs[-1]
@@ -148,7 +149,7 @@ class NormThenWrite:
 
     def _lagged(self, *refs: Any) -> None:
         """Programs take turns: some measure chunks, the next write those `lag` before them."""
-        *inputs, _aliased, out_ref, board_ref = refs
+        *inputs, _aliased, out_ref, partials_ref = refs
         program, bits = pl.program_id(0), ceil_log2(self.tile.turn)
         writes = (program >> bits) & 1
         step = (program >> bits + 1 << bits) + (program & self.tile.turn - 1)
@@ -158,15 +159,15 @@ class NormThenWrite:
 
         @pl.when(exists & (writes == 0) & (chunk < self.input_chunks))
         def measure() -> None:
-            self._post(inputs, board_ref, row, chunk)
+            self._store_partial(inputs, partials_ref, row, chunk)
 
         @pl.when(exists & (writes == 1))
         def write() -> None:
             values = self.read(inputs, row, chunk, True)
-            self.write(out_ref, row, chunk, values, self._collect(inputs, board_ref, row))
+            self.write(out_ref, row, chunk, values, self._collect(inputs, partials_ref, row))
 
-    def _collect(self, refs: Any, board_ref: Any, row: jax.Array) -> Norm:
-        """The row's norm, once all its chunks are on the board.
+    def _collect(self, refs: Any, partials_ref: Any, row: jax.Array) -> Norm:
+        """The row's norm, once those of all its chunks have been stored.
 
         Each word shows by itself whether it is ready, so memory needs no ordering. Nothing promises
         that earlier programs run first, so one that has waited too long does their work itself.
@@ -178,18 +179,18 @@ class NormThenWrite:
 
         def poll(tries: jax.Array) -> tuple[jax.Array, jax.Array, Norm]:
             words = [
-                load(board_ref, row, field * chunks + slots, used, volatile=True)
+                load(partials_ref, row, field * chunks + slots, used, volatile=True)
                 for field in range(self.fields)
             ]
             missing = functools.reduce(jnp.logical_or, [word == self._pending for word in words])
             return jnp.max(missing.astype(jnp.int32)), tries + 1, Norm(*words)
 
         def compute(chunk: jax.Array, norms: Norm) -> Norm:
-            norm = self._post(refs, board_ref, row, chunk)
+            norm = self._store_partial(refs, partials_ref, row, chunk)
             return jax.tree.map(functools.partial(jnp.where, slots == chunk), norm, norms)
 
         missing, _, norms = jax.lax.while_loop(
-            lambda state: (state[0] > 0) & (state[1] < _PATIENCE),
+            lambda state: (state[0] > 0) & (state[1] < _MAX_POLLS),
             lambda state: poll(state[1]),
             poll(jnp.int32(0)),
         )

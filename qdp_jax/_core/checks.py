@@ -10,6 +10,8 @@ import numpy as np
 from jax.sharding import Sharding
 
 MAX_QUBITS_PER_DEVICE = 30
+# As `devices`, where they are not known yet. It still keeps the size of a state within 64 bits.
+ANY_DEVICES = 1 << 33
 _STATE_DTYPES = ("complex64", "complex128", "float32", "float64")
 
 

@@ -99,7 +99,9 @@ class FunctionSpec(Spec):
         if self.dtype is not None:
             is_real = not checks.is_complex(dtype)
             dtype = checks.state_dtype(self.dtype, row_dtype, is_real, "encoding")
-        if num_qubits is not None and size != 1 << checks.qubit_count(num_qubits, 1 << 33):
+        if num_qubits is not None:
+            checks.qubit_count(num_qubits, checks.ANY_DEVICES)
+        if num_qubits is not None and size != 1 << num_qubits:
             advice = "Leave `num_qubits` out, or change the rows."
             raise other_size(num_qubits, f"{size} amplitudes", width, advice)
         return Layout(Narrowing.CAST, row_dtype, size, dtype, size * dtype.itemsize)

@@ -26,10 +26,13 @@ TypeError: For data of a type that the encoding does not take, or a traced optio
 }
 
 
-def with_shared_docs(function: _Function) -> _Function:
-    """Fills in a line of a section that says {order}, {keywords} or {errors}."""
-    text = inspect.cleandoc(function.__doc__ or "")
+def filled_in(text: str) -> str:
+    """A docstring in which the lines that say {order}, {keywords} or {errors} are written out."""
     for name, part in _PARTS.items():
         text = text.replace(f"    {{{name}}}", textwrap.indent(part, "    "))
-    function.__doc__ = text
+    return text
+
+
+def with_shared_docs(function: _Function) -> _Function:
+    function.__doc__ = filled_in(inspect.cleandoc(function.__doc__ or ""))
     return function

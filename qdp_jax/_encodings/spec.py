@@ -183,7 +183,7 @@ class EncoderSpec(Spec):
     ) -> Layout:
         # Before the size of the states is checked, which a row of the wrong width may also fail.
         if num_qubits is not None and (made := self.qubits(width, input_dtype)) != num_qubits:
-            expected = self.encoding.width(checks.qubit_count(num_qubits, 1 << 33))
+            expected = self.encoding.width(checks.qubit_count(num_qubits, checks.ANY_DEVICES))
             advice = f"It expects {expected} values a row for those."
             raise other_size(num_qubits, f"{made} qubits", width, advice)
         op = self.operation(width, input_dtype, placement.pieces(self.out_sharding, 2))

@@ -120,10 +120,10 @@ def _normalised_piece(encoding: Normalise, op: EncodeOp, x: jax.Array, place: _P
         own = jax.lax.dynamic_index_in_dim(x.reshape(len(x), count, size), place.number, 1, False)
         x = jnp.where(place.number < count, own, pad)
     is_own = jnp.arange(1 << place.bits)[None, None] == place.number
-    board = jax.lax.psum(
+    partials = jax.lax.psum(
         jnp.where(is_own, _Norms(real, op.implementation)(x)[..., None], 0), place.axes
     )
-    norm = Norm(jax.lax.stop_gradient(board[:, 0]), board[:, 1]).merged()
+    norm = Norm(jax.lax.stop_gradient(partials[:, 0]), partials[:, 1]).merged()
     valid = norm.is_valid(encoding.tolerance)
     x = checks.at_precision(x, real)
     if encoding.tolerance is None:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import torch
 
 # States that PyTorch has dropped while its kernels were still queued, and how much may linger.
-_retiring: collections.deque[tuple[Any, jax.Array]] = collections.deque()
-_RETIRING_BYTES = 256 << 20
+_held: collections.deque[tuple[Any, jax.Array]] = collections.deque()
+_MAX_HELD_BYTES = 256 << 20
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -82,7 +82,7 @@ def to_torch(states: jax.Array) -> "torch.Tensor":
     stream = torch.cuda.current_stream(device.local_hardware_id)
     export: Any = states.__dlpack__  # JAX's stubs leave out its keywords.
     tensor = torch.from_dlpack(export(stream=dlpack_stream(stream)))
-    weakref.finalize(tensor.untyped_storage(), _retire, states, stream).atexit = False
+    weakref.finalize(tensor.untyped_storage(), _hold_until_done, states, stream).atexit = False
     return tensor
 
 
@@ -91,7 +91,7 @@ def capsule(states: jax.Array, device: tuple[int, int], stream: "torch.cuda.Stre
 
     JAX's own would not say when it is dropped. NumPy's drops the array's base.
     """
-    return placed_capsule(np.asarray(_Loan(states, stream)), device)
+    return placed_capsule(np.asarray(_Exported(states, stream)), device)
 
 
 def placed_capsule(array: np.ndarray, device: tuple[int, int]) -> Any:
@@ -102,7 +102,7 @@ def placed_capsule(array: np.ndarray, device: tuple[int, int]) -> Any:
     return result
 
 
-class _Loan:
+class _Exported:
     def __init__(self, states: jax.Array, stream: Any) -> None:
         self._states, self._stream = states, stream
         self.__array_interface__ = {
@@ -114,7 +114,7 @@ class _Loan:
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing():
-            _retire(self._states, self._stream)
+            _hold_until_done(self._states, self._stream)
 
 
 def dlpack_stream(stream: "torch.cuda.Stream") -> int:
@@ -122,16 +122,15 @@ def dlpack_stream(stream: "torch.cuda.Stream") -> int:
     return stream.cuda_stream or int(not sys.modules["torch"].version.hip)
 
 
-def _retire(states: jax.Array, stream: Any) -> None:
+def _hold_until_done(states: jax.Array, stream: Any) -> None:
     """Holds states until the stream has passed this point. Any thread may call it at any time."""
     if not stream.query():
-        _retiring.append((stream.record_event(), states))
-    if not _retiring:
+        _held.append((stream.record_event(), states))
+    if not _held:
         return
     with contextlib.suppress(IndexError):
-        while _retiring and (
-            _retiring[0][0].query()
-            or sum(held.nbytes for _, held in _retiring.copy()) > _RETIRING_BYTES
+        while _held and (
+            _held[0][0].query() or sum(array.nbytes for _, array in _held.copy()) > _MAX_HELD_BYTES
         ):
-            event, _held = _retiring.popleft()
+            event, _states = _held.popleft()
             event.synchronize()
