@@ -11,7 +11,9 @@ import os
 import pathlib
 import pkgutil
 import platform
+import sys
 import tempfile
+import time
 from typing import Any
 
 # Peers allocate GPU memory in the same process.
@@ -55,13 +57,15 @@ def main() -> None:
         "python": platform.python_version(),
     }
     for name in arguments.suite or known:
-        rows = []
+        rows, start = [], time.monotonic()
         for row in importlib.import_module(f"benchmarks.suites.{name}").run(arguments.quick):
             rows.append(row)
             # Written row by row, so that a failure keeps what was measured before it.
             report = json.dumps({"machine": machine, "rows": rows}, indent=1)
             (arguments.out / f"{name}.json").write_text(report + "\n")
             (arguments.out / f"{name}.md").write_text(table(rows))
+            cells = ", ".join(cell(value) for value in row.values() if value is not None)
+            print(f"[{name}, {time.monotonic() - start:.0f} s] {cells}", file=sys.stderr)
         print(f"{name} on {machine['device']}\n\n{table(rows)}", flush=True)
 
 

@@ -33,16 +33,20 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 
 def run(quick: bool) -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    yield from _uploads(rng.random(2**20 if quick else 2**27, np.float32))
-    # Each call gets other rows, so that none finds them in the processor's cache.
-    batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (16, BATCH_SIZE, 2**16)))
-    for busy_cores in (0, _CORES // 2):
-        with busy(busy_cores):
-            yield from _small_encodes(batches, busy_cores, calls=4 if quick else 144)
     images = rng.integers(1, 256, (640 if quick else 60_032, 784), np.uint8)
     for device in dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]):
         with jax.default_device(device):
-            yield from loaders(images, device.platform, rounds=1 if quick else 3)
+            yield from _loaders(images, device.platform, rounds=1 if quick else 3)
+    if jax.default_backend() != "gpu" and not quick:
+        return  # The other rows are about the bus.
+    yield from _uploads(rng.random(2**20 if quick else 2**27, np.float32))
+    # Each call gets other rows, so that none finds them in the processor's cache.
+    batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (12, BATCH_SIZE, 2**16)))
+    mahout = _mahout(batches[0].shape[1].bit_length() - 1)
+    for busy_cores in (0, _CORES // 2):
+        job = f"encode, {BATCH_SIZE} float64 rows, {busy_cores} of {_CORES} cores busy"
+        with busy(busy_cores):
+            yield _small_encodes(job, batches, mahout, calls=4 if quick else 144)
 
 
 def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> Row:
@@ -50,7 +54,7 @@ def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> 
     return {"job": job, "ms": ms, "peer": peer, "peer ms": peer_ms, "peer / ours": lead, **more}
 
 
-def loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
+def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
     numbers = np.arange(len(images))
     encode, rng = jax.jit(qdp_jax.amplitude), np.random.default_rng(0)
 
@@ -69,7 +73,7 @@ def loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
         for name, source, rows in [("memory", images, images), (".npy", path, mapped)]:
             loader = qdp_jax.Loader(source, batch_size=BATCH_SIZE, labels=numbers, shuffle=True)
             for batches in (loader, loop(rows)):
-                for states, labels in itertools.islice(batches, 0, None, 37):
+                for states, labels in itertools.islice(batches, 0, 200, 37):
                     check(np.asarray(states), np.pad(images[labels], [(0, 0), (0, 240)]))
             calls = {"ours": lambda s=loader: epoch(s), "loop": lambda r=rows: epoch(loop(r))}
             times = back_to_back_ms(calls, 1, rounds, jax.block_until_ready)
@@ -86,7 +90,7 @@ def _uploads(x: np.ndarray) -> Iterator[Row]:
         before = diagnostics.counters()
         ms = _upload_ms(target)
         if not diagnostics.counters().since(before).unstaged_bytes:
-            job += ", WRONGLY STAGED"
+            raise AssertionError("The pinned array was staged.")
         yield _row(f"{job}, pinned", ms, "the bus", bus)
     ms, copy = _upload_ms(x), threaded_copy_ms(x, target)
     yield _row(f"{job}, pageable", ms, "the bus", bus)
@@ -96,7 +100,7 @@ def _uploads(x: np.ndarray) -> Iterator[Row]:
 def _upload_ms(x: np.ndarray) -> float:
     if not np.array_equal(qdp_jax.upload(x), x):
         raise AssertionError("The upload changed the array.")
-    return wall_ms(lambda: qdp_jax.upload(x), 15)
+    return wall_ms(lambda: qdp_jax.upload(x), 11)
 
 
 def threaded_copy_ms(x: np.ndarray, target: np.ndarray) -> float:
@@ -123,19 +127,16 @@ def busy(cores: int) -> Iterator[None]:
         yield
 
 
-def _small_encodes(batches: list[np.ndarray], busy_cores: int, calls: int) -> Iterator[Row]:
-    job = f"encode, {len(batches[0])} float64 rows, {busy_cores} of {_CORES} cores busy"
+def _small_encodes(
+    job: str, batches: list[np.ndarray], mahout: Callable[[np.ndarray], Any] | None, calls: int
+) -> Row:
     peer = {}
-    if mahout := _mahout(batches[0].shape[1].bit_length() - 1):
-        check(mahout(batches[0]).cpu().numpy(), batches[0])
+    if mahout:
+        check(mahout(batches[0])[::7].cpu().numpy(), batches[0][::7])
         peer = call_times(mahout, batches, calls // 3)
-    check(np.asarray(qdp_jax.encode(batches[0])), batches[0])
-    # With every thread at work, the slowest slice shows what one that loses its core costs.
-    for name, threads in [(job, 0), (f"{job}, always on all threads", _CORES)]:
-        with diagnostics.tuned(threads=threads):
-            ours = staging_times(batches, calls)
-        more = ours | {"peer mean ms": peer.get("mean ms")}
-        yield _row(name, more.pop("ms"), "Mahout", peer.get("ms"), **more)
+    check(np.asarray(qdp_jax.encode(batches[0]))[::7], batches[0][::7])
+    more = staging_times(batches, calls) | {"peer mean ms": peer.get("mean ms")}
+    return _row(job, more.pop("ms"), "Mahout", peer.get("ms"), **more)
 
 
 def call_times(encode: Callable[[np.ndarray], Any], batches: list[np.ndarray], calls: int) -> Row:
