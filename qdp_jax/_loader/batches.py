@@ -85,18 +85,28 @@ def host_groups(
 def _shuffled(
     source: Source, batching: Batching, shuffle: Shuffle, epoch: int, start: int
 ) -> Generator[Block]:
-    """Yields, for each window, this process's rows of it in the order that batches take them."""
+    """Yields this process's rows, window by window, in the order that batches take them."""
     bounds = shuffle.window_starts
     first = bisect.bisect_right(bounds, start) - 1
-    with contextlib.closing(source.blocks(shuffle.stream(epoch, bounds[first]))) as blocks:
+    runs = shuffle.stream(epoch, bounds[first])
+    # Picking saves copying a whole window before its first batch, but has only one thread.
+    picks = batching.group_size > 1 and source.picker() is not None
+    numbers = (Block(run, np.arange(run.start, run.stop)) for run in runs)
+    with contextlib.closing(numbers if picks else source.blocks(runs)) as blocks:
         cutter = Cutter(blocks)
         for index, (begin, end) in enumerate(itertools.pairwise(bounds[first:]), first):
             order = shuffle.window(epoch, index)
             places = batching.places(max(start, begin), end)
             wanted = np.concatenate([order[p.start - begin : p.stop - begin] for p in places])
-            destinations = np.full(end - begin, -1)
-            destinations[wanted] = np.arange(len(wanted))
-            yield _scattered(source, cutter.take(end - begin), destinations, len(wanted))
+            window = cutter.take(end - begin)
+            if picks and (pick := source.picker()):
+                rows = np.concatenate([block.features for block in window])[wanted]
+                step = batching.group_size * batching.batch_size
+                yield from map(pick, np.split(rows, range(step, len(rows), step)))
+            else:
+                destinations = np.full(end - begin, -1)
+                destinations[wanted] = np.arange(len(wanted))
+                yield _scattered(source, window, destinations, len(wanted))
 
 
 def _scattered(

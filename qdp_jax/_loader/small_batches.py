@@ -1,5 +1,6 @@
 """Several small batches at a time. The host's work on one takes far longer than the device's."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 _GROUP_BYTES = 16 << 20  # Of rows and states.
 _GROUP_BATCHES = 32
+_CPU_BATCHES = 4  # In one call. Each is compiled by itself, which only long epochs repay.
 
 
 def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
@@ -38,7 +40,7 @@ def start(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Arr
     forking.refuse_child()
     with job.scope(), jax.profiler.TraceAnnotation("qdp_jax.encode"):
         if _shares_host_memory(device):
-            return _start_each(group, job, device)
+            return _start_each(group, batches, job, device)
         return _start_together(group, batches, job, device)
 
 
@@ -57,11 +59,17 @@ def _shares_host_memory(device: jax.Device | None) -> bool:
     return (device or default_device()).platform == "cpu"
 
 
-def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
-    """One upload, one call and one check. A short group is filled up, to compile only once."""
+def _filled_up(group: Group, batches: int) -> list[np.ndarray]:
+    """The group's rows, with the last repeated to make so many batches, to compile only once."""
     blocks = [block.features for block in group.blocks]
     if spare := (batches - group.batches) * group.size:
-        blocks.append(np.broadcast_to(blocks[-1][-1], (spare, job.width)))
+        blocks.append(np.broadcast_to(blocks[-1][-1], (spare, blocks[-1].shape[1])))
+    return blocks
+
+
+def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
+    """One upload, one call and one check."""
+    blocks = _filled_up(group, batches)
     program = compiled(_encode_and_split, group.size, job, batches, device)
     states: list[jax.Array] = []
     checks = PendingChecks(job)
@@ -77,16 +85,19 @@ def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterat
     return checked(states, checks)
 
 
-def _start_each(group: Group, job: Job, device: Any) -> Iterator[jax.Array]:
-    """A CPU needs no upload, and to split a group's states costs it as much as to make them."""
-    blocks = [block.features for block in group.blocks]
+def _start_each(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
+    """A CPU needs no upload, and takes a few batches a call."""
+    _keep_freed_pages()
+    together = _CPU_BATCHES if batches >= 4 * _CPU_BATCHES else 1
+    blocks = _filled_up(group, -(-group.batches // together) * together)
     rows = transfer.copied(blocks, job.narrowing, job.row_dtype)
-    program = compiled(_encode, group.size, job, device)
+    calls = rows.reshape(-1, together, group.size, job.width)
+    program = compiled(_encode_each, calls.shape[1:], job, device)
     with slots.eagerly_on(device or default_device()), jax.transfer_guard_host_to_device("allow"):
-        states = list(map(program, rows.reshape(group.batches, group.size, job.width)))
+        states = [batch for arguments in calls for batch in program(*arguments)]
 
     def each_checked() -> Iterator[jax.Array]:
-        for first in range(0, len(rows), group.size):
+        for first in range(0, group.batches * group.size, group.size):
             batch = states.pop(0)
             is_valid = _valid_rows(batch)
             if job.raises and not is_valid.all():
@@ -96,14 +107,24 @@ def _start_each(group: Group, job: Job, device: Any) -> Iterator[jax.Array]:
     return each_checked()
 
 
+@functools.cache
+def _keep_freed_pages() -> None:
+    """glibc keeps up to twice the largest block that was ever freed, if that is under 32 MiB.
+
+    With less, each group's states would go to fresh pages, which takes as long as to encode them.
+    """
+    np.empty(_GROUP_BYTES * 3 // 2, np.uint8)
+
+
 @memory.raises_memory_error
 def _valid_rows(states: jax.Array) -> np.ndarray:
     """A built-in encoding fills all of an invalid row, so one amplitude tells."""
     return np.isfinite(np.asarray(states)[:, 0])
 
 
-def _encode(job: Job, device: jax.Device | None, rows: jax.Array) -> jax.Array:
-    return _committed(job.spec.of_rows(rows), device)
+def _encode_each(job: Job, device: jax.Device | None, *batches: jax.Array) -> list[jax.Array]:
+    """A CPU encodes them side by side. To split joint states would cost as much as to make them."""
+    return [_committed(job.spec.of_rows(rows), device) for rows in batches]
 
 
 def _encode_and_split(

@@ -20,7 +20,10 @@ from qdp_jax._readers.reader import (
 
 
 class ArrayReader(Reader):
-    """An array of which `fetch(index)` returns `array[index]`, for a slice of the first axis."""
+    """An array of which `fetch(index)` returns `array[index]`, for a slice of the first axis.
+
+    With `gives_views`, that costs nothing whatever its size, and each row lies in one piece.
+    """
 
     seekable = True
 
@@ -31,6 +34,7 @@ class ArrayReader(Reader):
         fetch: Callable[[slice], np.ndarray],
         selection: Selection,
         labels: Any = None,
+        gives_views: bool = False,
     ) -> None:
         if not holds_numbers(dtype):
             raise Refusal(
@@ -45,7 +49,7 @@ class ArrayReader(Reader):
         check_size(rows, self._stored_width)
         if labels is not None and labels.shape[:1] != (rows,):
             raise Refusal(f"there are {rows} rows, but the labels have the shape {labels.shape}.")
-        self._fetch, self._labels = fetch, labels
+        self._fetch, self._labels, self._gives_views = fetch, labels, gives_views
         self._features, self._label = _positions(selection, self._stored_width)
         self.part_rows = [rows]
         self.width = self._stored_width if self._features is None else len(self._features)
@@ -59,14 +63,22 @@ class ArrayReader(Reader):
         for first in range(start, stop, step):
             rows = range(first, min(first + step, stop))
             index = slice(rows.start, rows.stop)
-            values = self._fetch(slice(None) if self._is_one_row else index)
-            values = values.reshape(len(rows), self._stored_width).astype(self.dtype, copy=False)
-            labels = None if self._labels is None else self._labels[index]
-            if self._label is not None:
-                labels = values[:, self._label]
-            if self._features is not None:
-                values = values.take(self._features, axis=1)
-            yield Block(rows, values, labels)
+            yield self._block(rows, index, self._fetch(slice(None) if self._is_one_row else index))
+
+    def picker(self) -> Callable[[np.ndarray], Block] | None:
+        if not self._gives_views:
+            return None
+        stored = self._fetch(slice(None)).reshape(-1, self._stored_width)
+        return lambda rows: self._block(rows, rows, stored[rows])
+
+    def _block(self, rows: range | np.ndarray, index: Any, values: np.ndarray) -> Block:
+        values = values.reshape(len(rows), self._stored_width).astype(self.dtype, copy=False)
+        labels = None if self._labels is None else self._labels[index]
+        if self._label is not None:
+            labels = values[:, self._label]
+        if self._features is not None:
+            values = values.take(self._features, axis=1)
+        return Block(rows, values, labels)
 
 
 def holds_numbers(dtype: np.dtype) -> bool:
@@ -83,7 +95,9 @@ def from_array(array: Any, selection: Selection, labels: Any = None) -> Reader:
             raise Refusal("it has masked values. Fill them first, with `.filled(value)`.")
         return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
-    return ArrayReader(tuple(array.shape), array.dtype, fetch, selection, labels)
+    is_plain = isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray)
+    gives_views = is_plain and array.flags.c_contiguous and isinstance(labels, np.ndarray | None)
+    return ArrayReader(tuple(array.shape), array.dtype, fetch, selection, labels, gives_views)
 
 
 def _with_an_axis(array: Any) -> Any:

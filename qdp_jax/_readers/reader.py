@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -138,6 +138,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         """Yields the rows from `start` to `stop`, which lie in one part, in order."""
+
+    def picker(self) -> Callable[[np.ndarray], Block] | None:
+        """A function that copies out rows by their numbers, if any row is as near as the next."""
+        return None
 
 
 def _key(column: Any) -> str | int:

@@ -147,6 +147,23 @@ class Source:
         """Yields the rows of each span in turn, or all rows. Close it to stop its threads."""
         return threads.chain_ahead(self._tasks([range(self.num_rows)] if spans is None else spans))
 
+    def picker(self) -> Callable[[np.ndarray], Block] | None:
+        """As `Reader.picker`. The pages of a mapped file are let go along with the function."""
+        if len(self._members) > 1 or self._transform is not None:
+            return None
+        (member,) = self._members
+        with blame(member.name, *member.failures):
+            if (pick := member.reader.picker()) is None:
+                return None
+
+        def pick_unchanged(rows: np.ndarray) -> Block:
+            member.check_unchanged()  # To read a mapped page that is gone would end the process.
+            block = pick(rows)
+            member.check_unchanged()
+            return block
+
+        return pick_unchanged
+
     def _tasks(self, spans: Iterable[range]) -> Iterator[tuple[Iterator[Block], int]]:
         """Each with its bytes. Short slices share one, as a thread costs more than they do."""
         reads: list[Iterator[Block]] = []

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 from qdp_jax import InvalidRowError, Loader
+from qdp_jax._loader import batches as host_batches
 from qdp_jax._loader import small_batches
 from qdp_jax._readers import threads
 from qdp_jax._upload import transfer
@@ -72,6 +73,37 @@ def test_groups_give_what_single_batches_do(each_way, x, keywords):
         return np.stack(list(loader))
 
     assert_allclose(epoch(2), epoch(0), atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize("buffer", [None, 17])
+def test_picked_rows_come_in_the_order_of_copied_windows(tmp_path, monkeypatch, in_a_file, buffer):
+    source = np.column_stack([X, ROWS]).astype(">f8")
+    if in_a_file:
+        np.save(tmp_path / "x.npy", source)
+        source = tmp_path / "x.npy"
+
+    def rest_of_epoch(prefetch):
+        order = {"shuffle": True, "shuffle_buffer": buffer, "prefetch": prefetch}
+        loader = Loader(source, batch_size=4, labels=-1, **order)
+        loader.set_state(loader.get_state() | {"epoch": 1, "batch": 7})
+        return rows_of((states, labels.astype(int)) for states, labels in loader)
+
+    expected = rest_of_epoch(0)
+    monkeypatch.delattr(host_batches, "_scattered")
+    assert rest_of_epoch(2) == expected
+    assert len(expected) == 75
+
+
+def test_a_file_replaced_while_rows_are_picked_is_an_error(tmp_path):
+    x = matrix(4000, 64)
+    path = write(tmp_path, "c.npy", x)
+    batches = iter(Loader(path, batch_size=10, labels=np.arange(4000), shuffle=True))
+    seen = [next(batches)]
+    os.replace(write(tmp_path, "c.npy", -x, "new"), path)
+    with pytest.raises(ValueError, match=r"c\.npy: it has changed"):
+        seen.extend(batches)
+    rows_of(seen, x)
 
 
 def test_a_state_may_hold_numpy_and_jax_scalars():
