@@ -46,6 +46,13 @@ def store(
     primitives.masked_store(ref, (rows, columns), values.astype(ref.dtype), mask=mask, **hints)
 
 
+def prefetch(ref: Any, rows: Index, columns: Index, mask: jax.Array) -> None:
+    """Has NVIDIA's L2 cache fetch these places, and does not wait. See `Target.can_prefetch`."""
+    zeros = primitives.prefetch_p.bind(ref, *_broadcast(rows, columns, mask))
+    # No program makes this store, but without it JAX would drop the prefetch as unused.
+    store(ref, 0, 0, zeros, pl.program_id(0) < 0)
+
+
 def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
     """Zeros that Triton spreads over threads as it does a store to `ref[rows, columns]`.
 

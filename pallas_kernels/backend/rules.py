@@ -273,11 +273,14 @@ def _dot(printer: Printer, equation: Any, left: Value, right: Value) -> Any:
 def _access(equation: Any, operands: Sequence[Value]) -> tuple[Any, ...]:
     """The pointers of `ops.load` or `ops.store`, and its two other arguments."""
     ref, (indexer,), *others = equation.params["args_tree"].unflatten(operands)
-    rows, columns = indexer.indices
+    return _pointers(ref, *indexer.indices), *others
+
+
+def _pointers(ref: Value, rows: Value, columns: Value) -> str:
     widen = ".to(tl.int64)" if math.prod(ref.shape) >= 1 << 31 else ""
     offset = f"{rows}{widen} * {ref.shape[1]} + {columns}{widen}"
     # Added in two steps, a constant column becomes a part of the instruction.
-    return f"{ref} + ({offset})" if columns.shape else f"{ref} + {offset}", *others
+    return f"{ref} + ({offset})" if columns.shape else f"{ref} + {offset}"
 
 
 def _eviction(equation: Any) -> str:
@@ -295,6 +298,13 @@ def _load(_: Printer, equation: Any, *operands: Value) -> str:
 def _store(printer: Printer, equation: Any, *operands: Value) -> None:
     pointers, values, mask = _access(equation, operands)
     printer.line(f"tl.store({pointers}, {values}, {mask}, {_eviction(equation)})")
+
+
+@_rule("qdp_prefetch")
+def _prefetch(_: Printer, __: Any, ref: Value, rows: Value, columns: Value, mask: Value) -> str:
+    text = "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}"
+    operands = f"[{_pointers(ref, rows, columns)}, {mask}.to(tl.int32)]"
+    return f"tl.inline_asm_elementwise({text!r}, '=r,l,r', {operands}, tl.int32, False, 1)"
 
 
 @_rule("get")

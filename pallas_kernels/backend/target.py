@@ -27,6 +27,11 @@ class Target:
         """Whether this is a Hopper or Blackwell server card; others get the safe tiles."""
         return bool(re.search(r"NVIDIA G?[HB]\d00", self.device_kind))
 
+    @property
+    def can_prefetch(self) -> bool:
+        """Whether a kernel may use `ops.prefetch`, and the L2 cache is large enough to gain."""
+        return self.platform == "cuda" and self.lowering == "own" and self.is_large
+
 
 class TooLargeError(ValueError):
     """A launch is past a limit of the device, whichever lowering is used."""

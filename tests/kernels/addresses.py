@@ -26,6 +26,9 @@ _MOST_LAUNCHES = 64
 _PRIMITIVES = {
     "masked_load": lambda memory, index, **keywords: memory.load(*index, **keywords),
     "masked_store": lambda memory, index, _, **keywords: memory.store(*index, **keywords),
+    "prefetch_p": mock.Mock(
+        bind=lambda memory, rows, columns, mask: memory.load(rows, columns, mask, 0)
+    ),
     "ptx_p": mock.Mock(bind=lambda value, instruction: value),
 }
 

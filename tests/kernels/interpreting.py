@@ -26,7 +26,7 @@ def through_triton(function, *arguments, target=TARGET):
         mock.patch.object(backends, "target", return_value=target),
         mock.patch.object(backends, "with_fallback", lambda form, first, _: form(first)),
         mock.patch.object(own_lowering, "run", _call_back),
-        mock.patch.dict(rules.RULES, qdp_ptx=_without_assembly),
+        mock.patch.dict(rules.RULES, qdp_ptx=_without_assembly, qdp_prefetch=_as_a_load),
         jax.default_device(jax.devices("cpu")[0]),
     ):
         return jax.device_get(jax.jit(lambda *given: function(*given))(*arguments))
@@ -34,6 +34,10 @@ def through_triton(function, *arguments, target=TARGET):
 
 def _without_assembly(printer, equation, x):
     return f"tl.{equation.params['instruction'].split('.')[0]}({x})"
+
+
+def _as_a_load(printer, equation, ref, rows, columns, mask):
+    return f"tl.load({rules._pointers(ref, rows, columns)}, {mask}, 0).to(tl.int32) * 0"
 
 
 def _call_back(call, operands):

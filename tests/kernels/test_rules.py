@@ -331,6 +331,23 @@ def test_inline_assembly():
     np.testing.assert_allclose(run("gpu", sines, x), np.sin(x), atol=1e-6)
 
 
+def prefetching(target, x):
+    def kernel(x_ref, out_ref):
+        columns = ops.positions(32, 1)
+        ops.prefetch(x_ref, 0, 2 * columns, columns < 16)
+        ops.store(out_ref, 0, columns, x_ref[...])
+
+    return launch(kernel, [x], [x], name="prefetching", programs=1, warps=1, target=target)[0]
+
+
+@pytest.mark.gpu
+def test_a_prefetch_changes_nothing():
+    if not backends.device_target(jax.devices()[0]).can_prefetch:
+        pytest.skip("needs a large NVIDIA GPU and qdp_jax's own lowering")
+    x = np.arange(1, 33, dtype=np.float32)[None]
+    np.testing.assert_array_equal(run("gpu", prefetching, x), x)
+
+
 def test_every_rule_is_tested(monkeypatch):
     unused = set(rules.RULES)
 
@@ -345,6 +362,7 @@ def test_every_rule_is_tested(monkeypatch):
     for function, arguments in [
         (gather_in_place, gather_arguments()),
         (sines, [np.ones((1, 32), "f")]),
+        (prefetching, [np.ones((1, 32), "f")]),
     ]:
         printed_kernels("sm_90", functools.partial(function, interpreting.TARGET), *arguments)
     assert not unused
