@@ -14,11 +14,10 @@ import numpy as np
 
 from qdp_jax.pallas_kernels.arithmetic import hadamard
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, select
-from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.circuit.sheet import HELD_NORM, Sheet, inverse, sign_table
+from qdp_jax.pallas_kernels.circuit.sheet import MAX_PRODUCT, Sheet, inverse, sign_table
 from qdp_jax.pallas_kernels.circuit.signs import Signs
 from qdp_jax.pallas_kernels.circuit.steps import reordered
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
@@ -97,9 +96,8 @@ def _sums_kernel(slots: _Slots, out_ref: Any) -> None:
 
     def one_slot(slot: jax.Array, _: None) -> None:
         products = slots.partners(slot).times(slots.states).re
-        scale = scale_for(sheet.reduce(jnp.max, abs(products)))
-        sums = slots.signs(slot).collect(products * scale * HELD_NORM)
-        sums = sums * (1 / HELD_NORM) * inverse(scale)
+        scale = sheet.scale(abs(products), MAX_PRODUCT)
+        sums = slots.signs(slot).collect(products * scale) * inverse(scale)
         store(
             out_ref, sheet.block, slot * slots.width + positions(slots.width, 1), sums, sheet.exists
         )
@@ -114,10 +112,10 @@ def _cotangents_kernel(slots: _Slots, weights_ref: Any, out_ref: Any) -> None:
         weights = load(
             weights_ref, sheet.rows, slot * slots.width + sheet.terms(slots.width), sheet.exists
         )
-        scale = scale_for(sheet.reduce(jnp.max, abs(weights)))
-        parts = hadamard.halves(weights * scale * HELD_NORM)
+        scale = sheet.scale(abs(weights), MAX_PRODUCT)
+        parts = hadamard.halves(weights * scale)
         factors = functools.reduce(jnp.add, map(slots.signs(slot).spread, parts))
-        return total.plus(slots.partners(slot).scaled(factors * (2 / HELD_NORM) * inverse(scale)))
+        return total.plus(slots.partners(slot).scaled(factors * (2 * inverse(scale))))
 
     zeros = jnp.zeros_like(slots.states.re)
     sheet.store(out_ref, slots.fold(one_slot, Pair(zeros, zeros)))

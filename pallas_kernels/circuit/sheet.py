@@ -11,13 +11,13 @@ from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
 from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
-from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
+from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, store
 from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 from qdp_jax.pallas_kernels.circuit.tiles import Tile
 
-# States are held at a norm from this to twice this. No value then leaves float16's range, and
-# the smallest keep their low bits.
-HELD_NORM = 2.0**13
+# What `Signs` multiplies is brought to this size, or up to twice it: the top of float16's range.
+MAX_PRODUCT = 2.0**14
+_SECTOR_BYTES = 32
 
 
 def sign_table(tile: Tile, real: Any) -> jax.Array:
@@ -26,32 +26,46 @@ def sign_table(tile: Tile, real: Any) -> jax.Array:
 
 
 class Sheet:
-    """This program's part of `num_rows` states. Make it inside a kernel."""
+    """This program's part of `num_rows` states. Make it inside a kernel.
 
-    def __init__(self, tile: Tile, num_rows: int) -> None:
-        self.tile, self.exists = tile, None
+    If `direction` is -1, the first programs take the last states.
+    """
+
+    def __init__(self, tile: Tile, num_rows: int, direction: int = 1) -> None:
+        self.tile, self.exists, self._direction = tile, None, direction
         # A block is one state's amplitudes at one setting of the bits that the tile does not hold.
         self.block: Any = pl.program_id(0)
+        if direction < 0:
+            self.block = tile.programs(num_rows) - 1 - self.block
         if tile.has_lines:
             self.block = self.block * tile.height + positions(tile.height, 0)
             self.exists = below(self.block, num_rows, tile.height)
-        self.rows, self._outer = (
-            self.block >> tile.outer_bits,
-            self.block & (1 << tile.outer_bits) - 1,
-        )
+        self.rows = self.block >> tile.outer_bits
+        self._outer = self.block & (1 << tile.outer_bits) - 1
 
-        gap = tile.start - tile.low
-        outer = (self._outer >> gap << tile.start + tile.high), self._outer & (1 << gap) - 1
-        first = outer[0] + (outer[1] << tile.low) + (positions(1 << tile.high, 0) << tile.start)
         # Small states are padded to the least that a dot takes.
         run = 2 * tile.width * (1 if tile.has_lines else tile.height) >> tile.high
-        self._columns = positions(run, 1) + (2 * first if tile.outer_bits else 0)
+        self._columns = positions(run, 1) + (self._starts(self.block) if tile.outer_bits else 0)
         self._mask = both(self.exists, below(self._columns, 2 << tile.qubits, run))
 
-    def load(self, ref: Any, flips: jax.Array | None = None) -> Pair:
-        """The amplitudes, or those at `index ^ flips`."""
+    def _starts(self, block: jax.Array) -> jax.Array:
+        """The column at which each of a block's contiguous runs begins."""
+        tile, gap = self.tile, self.tile.start - self.tile.low
+        outer = block & (1 << tile.outer_bits) - 1
+        first = (outer >> gap << tile.start + tile.high) + ((outer & (1 << gap) - 1) << tile.low)
+        return 2 * (first + (positions(1 << tile.high, 0) << tile.start))
+
+    def read_ahead(self, ref: Any, blocks: int, wanted: jax.Array) -> None:
+        """Starts to fetch the block that is this many later into the L2 cache."""
+        block, step = self.block + self._direction * blocks, _SECTOR_BYTES // ref.dtype.itemsize
+        rows = block >> self.tile.outer_bits
+        columns = self._starts(block) + step * positions((2 << self.tile.low) // step, 1)
+        prefetch(ref, rows, columns, wanted & (rows >= 0) & (rows < ref.shape[0]))
+
+    def load(self, ref: Any, flips: Any = None, wanted: jax.Array | None = None) -> Pair:
+        """The amplitudes, or those at `index ^ flips`. States that are not `wanted` are zero."""
         tile, columns = self.tile, self._columns if flips is None else self._columns ^ 2 * flips
-        values = load(ref, self.rows, columns, self._mask)
+        values = load(ref, self.rows, columns, both(self._mask, wanted))
         if not tile.has_lines:
             values = fragments.from_fragments(values, tile.height, tile.width, tile.warps)
         return deinterleave(values)
@@ -88,28 +102,34 @@ class Sheet:
     def squares(self, values: Pair) -> jax.Array:
         return self.reduce(jnp.sum, values.re * values.re + values.imag * values.imag)
 
+    def scale(self, values: jax.Array, largest: float) -> jax.Array:
+        """The power of two that brings the largest of these sizes to 1 or 2 times `largest`."""
+        least = jnp.finfo(values.dtype).tiny * MAX_PRODUCT
+        return scale_for(jnp.maximum(self.reduce(jnp.max, values), least)) * largest
+
     def held(self, values: Pair) -> tuple[Pair, "Scale"]:
-        """The values at about `HELD_NORM`, scaled in two steps so that no square overflows."""
-        first = scale_for(self.reduce(jnp.max, jnp.maximum(abs(values.re), abs(values.imag))))
-        values = values.scaled(first)
-        squares = self.squares(values)
-        second = HELD_NORM * scale_for(jnp.sqrt(jnp.maximum(squares, 1)))
-        scale = Scale(inverse(first), inverse(second), squares * second * second)
-        return values.scaled(second), scale
+        """The values at a norm under 2**15, so that a transform keeps them in float16's range.
+
+        The smallest that matter then still keep their low bits.
+        """
+        bits = ceil_log2(self.tile.width * (1 if self.tile.has_lines else self.tile.height))
+        factor = self.scale(
+            jnp.maximum(abs(values.re), abs(values.imag)), 2.0 ** ((27 - bits) // 2)
+        )
+        values = values.scaled(factor)
+        return values, Scale(inverse(factor), jnp.maximum(self.squares(values), 1))
 
     def restored(self, values: Pair, scale: "Scale") -> Pair:
         """Undoes `held`. The matrix units truncate as they add, so the norm is put back too."""
-        squares = self.squares(values)
+        squares = jnp.maximum(self.squares(values), 1)
         # To first order, which an approximate division cannot bias.
-        gain = 1 + (scale.squares - squares) / (2 * jnp.maximum(squares, 1))
-        return values.scaled(gain * scale.second).scaled(scale.first)
+        return values.scaled((1 + (scale.squares - squares) / (2 * squares)) * scale.inverse)
 
 
 class Scale(NamedTuple):
-    """The two factors that undo a scaling, and the sum of squares of the scaled values."""
+    """The factor that undoes a scaling, and the sum of squares of the scaled values."""
 
-    first: jax.Array
-    second: jax.Array
+    inverse: jax.Array
     squares: jax.Array
 
 

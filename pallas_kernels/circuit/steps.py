@@ -4,17 +4,19 @@ A table has a line for each slot. A slot may transform the tile's bits, and then
 phases of up to `width` terms. Its line holds their masks, their codes, and the slot's flags.
 """
 
-import itertools
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 Carry = TypeVar("Carry")
 
 TRANSFORMS, HAS_TERMS, HAS_OWN_ANGLES = 1, 2, 4
+# In a table's first slot: take the uniform state in place of the states that are given.
+STARTS_UNIFORM = 8
 # A code has 23 bits for its column.
 MAX_ANGLES = 1 << 23
 _WIDTHS = 16, 32, 64
@@ -49,8 +51,8 @@ class Table(NamedTuple):
 
     @staticmethod
     def of(lines: Any) -> "Table":
-        masks, codes, flags = jnp.split(lines, 3, -1)
-        return Table(masks, codes, flags[..., 0])
+        width = lines.shape[-1] // 3
+        return Table(lines[..., :width], lines[..., width : 2 * width], lines[..., 2 * width])
 
 
 def columns_of(codes: jax.Array) -> jax.Array:
@@ -74,35 +76,56 @@ def reordered(masks: Any, bit_order: Sequence[int]) -> np.ndarray:
     return sum(((masks >> old & 1) << new for new, old in enumerate(bit_order)), 0 * masks)
 
 
+class TileBits(NamedTuple):
+    """The index's bits as a tile's kernel numbers them, and the mask of those it transforms."""
+
+    order: Sequence[int]
+    transformed: int
+
+
 def tables_for(
-    steps: Steps, bit_orders: Sequence[Sequence[int]], own: int, most_slots: int
+    steps: Steps, tiles: Sequence[TileBits], own: int, most_slots: int, starts_uniform: bool = False
 ) -> list[tuple[int, np.ndarray]]:
     """Each visit to a tile within one round: the tile's number, and a table for each round.
 
-    Transforms visit the tiles back and forth, so the visit that ends one starts the next. A sole
-    tile is visited anew after `most_slots`. The last round may stop early.
+    A round goes through the tiles and back, so the visit that ends one transform starts the next.
+    The last round may stop early.
     """
-    order = [*range(len(bit_orders))]
-    actions: list[tuple[int, _Action]] = []
-    for number, step in enumerate(steps):
-        if number:
-            actions += [(tile, None) for tile in order]
-            order.reverse()
-        actions.append((order[0], step))
-    visits = [
-        (tile, [action for _, action in group])
-        for tile, group in itertools.groupby(actions, lambda each: each[0])
-    ]
-    period, tables = max(2 * len(order) - 2, 1), []
-    for position, (tile, _) in enumerate(visits[:period]):
-        each_round = [actions for _, actions in visits[position::period]]
+    route, tables = [*range(len(tiles)), *range(len(tiles) - 2, 0, -1)], []
+    visits = _visits(steps, tiles, route, most_slots)
+    for position, tile in enumerate(route):
+        each_round = visits[position :: len(route)]
         width = best_width([len(action) for each in each_round for action in each if action])
         rounds = [_slots(actions, width) for actions in each_round]
-        if len(order) == 1:
+        if len(tiles) == 1:
             rounds = _cut(rounds[0], most_slots)
         if any(rounds):
-            tables.append((tile, _filled(rounds, width, bit_orders[tile], own)))
+            tables.append((tile, _filled(rounds, width, tiles[tile].order, own)))
+    if starts_uniform:
+        first = tables[0][1][0, 0]
+        first[2 * len(first) // 3] |= STARTS_UNIFORM
     return tables
+
+
+def _visits(
+    steps: Steps, tiles: Sequence[TileBits], route: Sequence[int], most_slots: int
+) -> list[list[_Action]]:
+    """What each visit along the route does. A tile is transformed only once a step touches it."""
+    visits: list[list[_Action]] = [[]]
+    parities = [0] * len(tiles)
+    for number, step in enumerate(steps):
+        touched = functools.reduce(operator.or_, (term.mask for term in step), 0)
+        is_last = number == len(steps) - 1
+        needed = [k for k, tile in enumerate(tiles) if is_last or tile.transformed & touched]
+        while behind := [k for k in needed if parities[k] != number % 2]:
+            here = route[(len(visits) - 1) % len(route)]
+            if here in behind and (len(tiles) == 1 or visits[-1].count(None) < most_slots):
+                visits[-1].append(None)
+                parities[here] ^= 1
+            else:
+                visits.append([])
+        visits[-1].append(step)
+    return visits
 
 
 def best_width(counts: Sequence[int]) -> int:
@@ -148,12 +171,12 @@ def _filled(rounds: Sequence[Any], width: int, bit_order: Sequence[int], own: in
 
 def in_turn(
     tables: Sequence[tuple[int, np.ndarray]],
-    visit: Callable[[int, jax.Array, Carry], Carry],
+    visit: Callable[[int, Any, Carry], Carry],
     carry: Carry,
 ) -> Carry:
     """Calls `visit` with each tile's number and table in order. Whole rounds make one loop."""
 
-    def one_round(carry: Carry, each: Sequence[jax.Array]) -> tuple[Carry, None]:
+    def one_round(carry: Carry, each: Any) -> tuple[Carry, None]:
         for (tile, _), table in zip(tables, each, strict=False):
             carry = visit(tile, table, carry)
         return carry, None
@@ -162,6 +185,6 @@ def in_turn(
     if looped > 1:
         carry, _ = jax.lax.scan(one_round, carry, [rounds[:looped] for _, rounds in tables])
     elif looped:
-        carry, _ = one_round(carry, [jnp.asarray(rounds[0]) for _, rounds in tables])
-    rest = [jnp.asarray(rounds[-1]) for _, rounds in tables if len(rounds) > looped]
+        carry, _ = one_round(carry, [rounds[0] for _, rounds in tables])
+    rest = [rounds[-1] for _, rounds in tables if len(rounds) > looped]
     return one_round(carry, rest)[0]

@@ -49,10 +49,13 @@ class Tile:
         held = self._bits_along(1) + self._bits_along(0)
         return held + sorted({*range(self.qubits)} - {*held})
 
+    @property
+    def transformed_mask(self) -> int:
+        return (1 << self.high) - 1 << self.start if self.high else (1 << self.low) - 1
+
     def transformed(self, axis: int) -> list[bool]:
         """Whether each bit of a position along this axis of the sheet is transformed."""
-        bits = range(self.start, self.start + self.high) if self.high else range(self.low)
-        return [bit in bits for bit in self._bits_along(axis)]
+        return [self.transformed_mask >> bit & 1 == 1 for bit in self._bits_along(axis)]
 
     def _bits_along(self, axis: int) -> list[int]:
         """Bits past the state's own are padding."""

@@ -18,6 +18,7 @@ from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import steps
 
 _OWN, _SHARED, _INITIAL = range(3)
+_LONGEST_SUM, _FEW_SUMS = 256, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,20 +57,22 @@ class Evolve(RowOp):
     def _states(
         self, target: Target | None, own: jax.Array, shared: jax.Array, *initial: jax.Array
     ) -> jax.Array:
-        angles = own, jnp.atleast_2d(shared)
-        form, fill = self._form(target, angles), 0 if self.invalid == "zero" else np.nan * (1 + 1j)
+        angles, fill = (own, jnp.atleast_2d(shared)), 0 if self.invalid == "zero" else np.nan
+        valid, starts_uniform = [*map(_is_finite, angles)], self.schedule.starts_uniform
+        form = self._form(target, angles, valid, fill)
+        tables = steps.tables_for(
+            self.schedule.steps, form.tiles, own.shape[1], form.most_slots, starts_uniform
+        )
         if initial:
             states = linearly_indexed(initial[0], self.schedule.sources)
+        elif starts_uniform and target is not None:
+            states = jax.lax.empty((len(own), 1 << self.qubits), self.dtype)
         else:
             states = self._start(len(own))
-        tables = steps.tables_for(
-            self.schedule.steps, form.bit_orders, own.shape[1], form.most_slots
-        )
-        # A kernel carries the fill through for nothing. Filling last cuts a row out of derivatives.
-        if target is not None:
-            states = jnp.where(_is_finite(*angles), states, fill)
         (states,) = steps.in_turn(tables, lambda *visit: form.visit(*visit)[0], [states])
-        return jnp.where(_is_finite(*angles), states, fill) if target is None else states
+        if target is not None and tables:
+            return states
+        return jnp.where(valid[0] & valid[1], states, complex(fill, fill))
 
     def _start(self, rows: int) -> jax.Array:
         shape = rows, 1 << self.qubits
@@ -83,28 +86,25 @@ class Evolve(RowOp):
         """Undoes each step on the states and their cotangents, and so stores nothing for each."""
         own, shared, *initial, states, cotangents = operands
         angles = own, jnp.atleast_2d(shared)
-        form = self._form(target, angles)
-        valid = _is_finite(*angles, *(x[:, :1] for x in initial))
+        valid = [_is_finite(own, *(x[:, :1] for x in initial)), _is_finite(angles[1])]
+        form = self._form(target, angles, valid, 0)
+        undone = self._undone(wanted, own.shape[1])
+        tables = steps.tables_for(undone, form.tiles, own.shape[1], form.most_slots)
         pair = [states, cotangents]
-        if target is None:
-            # Higher derivatives would meet an invalid row's NaNs.
-            pair = [jnp.where(valid, x, 0) for x in pair]
+        if target is None or not tables:
+            pair = [jnp.where(valid[0] & valid[1], x, 0) for x in pair]
 
-        def visit(tile: int, table: jax.Array, carry: Any) -> Any:
+        def visit(tile: int, table: Any, carry: Any) -> Any:
             pair, sums = form.visit(tile, table, carry[0])
             codes = steps.Table.of(table).codes.ravel()
-            sums = jnp.where(valid, sums, 0)
             return pair, {
                 k: _added(total, sums, codes, own.shape[1] * k) for k, total in carry[1].items()
             }
 
-        undone = self._undone(wanted, own.shape[1])
-        tables = steps.tables_for(undone, form.bit_orders, own.shape[1], form.most_slots)
         totals = {k: jnp.zeros_like(angles[k]) for k in wanted if k != _INITIAL}
         (_, cotangents), totals = steps.in_turn(tables, visit, (pair, totals))
         if _INITIAL in wanted:
-            cotangents = linearly_indexed(cotangents, self.schedule.destinations)
-            totals[_INITIAL] = jnp.where(valid, cotangents, 0)
+            totals[_INITIAL] = linearly_indexed(cotangents, self.schedule.destinations)
         return [totals[k].reshape(operands[k].shape) for k in wanted]
 
     def _undone(self, wanted: Sequence[int], own: int) -> steps.Steps:
@@ -118,7 +118,13 @@ class Evolve(RowOp):
             undone = undone[next((k for k, each in enumerate(matters) if each), len(undone)) :]
         return tuple(undone[::-1])
 
-    def _form(self, target: Target | None, angles: Sequence[jax.Array]) -> Any:
+    def _form(
+        self,
+        target: Target | None,
+        angles: Sequence[jax.Array],
+        valid: Sequence[jax.Array],
+        fill: float,
+    ) -> Any:
         bits = jnp.finfo(self.dtype).bits
         quarters = [
             narrowed(to_turns(Fraction(1, 4), jax.lax.stop_gradient(x)), np.dtype(f"int{bits}"))
@@ -128,7 +134,14 @@ class Evolve(RowOp):
             return PlainSteps(self.qubits, angles, quarters)
         from qdp_jax.pallas_kernels.circuit.step_kernel import StepKernel
 
-        return StepKernel(self.qubits, self.dtype, quarters, target)
+        return StepKernel(
+            self.qubits,
+            self.dtype,
+            quarters,
+            [flags.astype(np.int8) for flags in valid],
+            fill,
+            target,
+        )
 
 
 def _is_finite(*arrays: jax.Array) -> jax.Array:
@@ -137,13 +150,29 @@ def _is_finite(*arrays: jax.Array) -> jax.Array:
     )
 
 
-def _added(total: jax.Array, sums: jax.Array, codes: jax.Array, first: int) -> jax.Array:
+def _added(total: jax.Array, sums: jax.Array, codes: Any, first: int) -> jax.Array:
     """Adds the gradients in terms' phases to those in the angles from column `first` on."""
-    multiples = steps.multiples_of(codes)
-    columns = jnp.where(multiples == 0, -1, steps.columns_of(codes) - first)
-    sums = sums.sum(0, keepdims=True) if len(total) == 1 else sums
-    change = sums.astype(total.dtype) * multiples[None].astype(total.dtype) / 4
+    multiples, count = steps.multiples_of(codes), total.shape[1]
+    columns = (steps.columns_of(codes) - first + 1) * (multiples != 0) - 1
+    sums = _summed(sums.reshape(len(total), -1, sums.shape[2])).astype(total.dtype)
+    change = sums * multiples[None].astype(total.dtype) / 4
+    # Outside a loop the terms are known, and a gather takes two launches fewer than a scatter.
+    if isinstance(columns, np.ndarray):
+        (used,) = np.nonzero((columns >= 0) & (columns < count))
+        if len({*columns[used]}) == len(used):
+            sources = np.full(count, len(columns))
+            sources[columns[used]] = used
+            return total + jnp.take(change, sources, 1, fill_value=0)
     return total.at[:, columns].add(change, mode="drop", wrap_negative_indices=False)
+
+
+def _summed(parts: jax.Array) -> jax.Array:
+    """The sum over axis 1. XLA would give a long, narrow one to a few threads, so it takes two."""
+    count, length, width = parts.shape
+    if length > _LONGEST_SUM and count * width < _FEW_SUMS:
+        parts = jnp.pad(parts, [(0, 0), (0, -length % _LONGEST_SUM), (0, 0)])
+        parts = jax.lax.optimization_barrier(parts.reshape(count, -1, _LONGEST_SUM, width).sum(2))
+    return parts.sum(1)
 
 
 def linearly_indexed(rows: jax.Array, images: Sequence[int]) -> jax.Array:

@@ -22,7 +22,7 @@ class Pauli(NamedTuple):
 def factors(text: Any, qubits: int) -> dict[int, str]:
     """The letter on each wire that a product acts on."""
     if not isinstance(text, str):
-        raise TypeError(f"A Pauli product is a string such as 'Z0 X1', got {text!r}.")
+        raise ValueError(f"A Pauli product is a string such as 'Z0 X1', got {text!r}.")
     letters: dict[int, str] = {}
     for word in text.split():
         match = _FACTOR.fullmatch(word)

@@ -38,12 +38,12 @@ class PlainSteps:
         self, qubits: int, angles: Sequence[jax.Array], quarters: Sequence[jax.Array]
     ) -> None:
         self._qubits, self._angles, self._quarters = qubits, angles, quarters
-        self.bit_orders = [[*range(qubits)]]
+        self.tiles = [steps.TileBits(range(qubits), (1 << qubits) - 1)]
 
     def visit(
         self, tile: int, table: jax.Array, states: Sequence[jax.Array]
     ) -> tuple[list[jax.Array], jax.Array | None]:
-        masks, codes, flags = steps.Table.of(table[0])
+        masks, codes, flags = steps.Table.of(jnp.asarray(table[0]))
         states = jax.lax.cond(
             flags & steps.TRANSFORMS != 0,
             lambda: [*map(hadamard_layer, states)],
@@ -57,7 +57,7 @@ class PlainSteps:
         )
         if len(states) == 1:
             return rotated, None
-        return rotated, -collected(signs, (rotated[0] * rotated[1]).imag)
+        return rotated, -collected(signs, (rotated[0] * rotated[1]).imag)[:, None]
 
     def _rotated(
         self, signs: Signs, codes: jax.Array, states: Sequence[jax.Array], has_own: bool
