@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import qdp_jax
 from tests.circuits import oracle
@@ -69,3 +70,13 @@ def assert_relatively_close(actual, expected, bound=2e-5):
     error, size = np.linalg.norm(np.asarray(actual) - expected), np.linalg.norm(expected)
     assert size > 0
     assert error <= bound * size, error / size
+
+
+def sizes(**by_implementation):
+    """Parametrises `qubits` and `implementation`. A GPU compiles fast enough to take more sizes."""
+    cases = [
+        pytest.param(qubits, name, marks=[pytest.mark.gpu] * (name == "pallas"))
+        for name, counts in by_implementation.items()
+        for qubits in counts
+    ]
+    return pytest.mark.parametrize(("qubits", "implementation"), cases)

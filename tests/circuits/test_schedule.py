@@ -1,0 +1,125 @@
+"""The schedule by itself: run with dense matrices, it gives the oracle's states."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from qdp_jax._circuits.gates import Gate, parts_of
+from qdp_jax._circuits.schedule import Phases, schedule
+from qdp_jax.pallas_kernels.circuit import steps
+from qdp_jax.pallas_kernels.circuit.tiles import tiles_for
+from tests.circuits import oracle
+from tests.circuits.common import layered_calls, random_calls, random_states
+
+
+def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little"):
+    """The schedule for one row, and the angles that its columns number."""
+    parts, values = [], []
+    for name, places, angles in calls:
+        is_pauli = name in ("rx", "ry", "rz", "rxx", "ryy", "rzz")
+        gate = Gate(name[1:].upper() if is_pauli else name, tuple(places), True, True)
+        parts += parts_of(gate, len(values))
+        values += [] if angles is None else [*np.ravel(angles)]
+    bits = range(qubits)[:: 1 if order == "little" else -1]
+    return schedule(parts, bits, from_zero, phases), [*values, 0.0]
+
+
+def run(plan, angles, initial=None):
+    qubits = len(plan.sources)
+    index, hadamard = (
+        np.arange(1 << qubits),
+        functools.reduce(np.kron, [oracle.FIXED["h"]] * qubits),
+    )
+    if initial is None:
+        state = hadamard[0] if plan.starts_uniform else index == 0
+    else:
+        state = initial[
+            np.bitwise_xor.reduce([(index >> k & 1) * s for k, s in enumerate(plan.sources)])
+        ]
+    for number, step in enumerate(plan.steps):
+        state = hadamard @ state if number else state
+        for mask, column, multiple, constant in step:
+            signs = (-1.0) ** np.bitwise_count(index & mask)
+            state = state * np.exp(
+                1j * signs * (multiple * angles[column] / 4 + constant * np.pi / 8)
+            )
+    return state
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_circuits(seed):
+    qubits, order = 1 + seed % 5, ["little", "big"][seed // 5 % 2]
+    calls = random_calls(seed, qubits, 1, [None, 2, 6][seed % 3], np.float64)
+    for initial in (None, random_states(seed, 1, qubits, complex)[0]):
+        (expected,) = oracle.states(qubits, calls, 1, initial, order)
+        exact, relative, sizes = (
+            run(*scheduled(qubits, calls, initial is None, phases, order), initial)
+            for phases in (Phases.ALL, Phases.RELATIVE, Phases.NONE)
+        )
+        np.testing.assert_allclose(exact, expected, atol=1e-12)
+        np.testing.assert_allclose(abs(np.vdot(relative, expected)), 1, atol=1e-12)
+        np.testing.assert_allclose(abs(sizes), abs(expected), atol=1e-12)
+
+
+def test_a_layer_of_rotations_and_cnots_is_two_steps():
+    counts = [len(scheduled(6, layered_calls(0, 6, 1, layers))[0].steps) for layers in (1, 2, 10)]
+    assert counts == [4, 6, 22]
+
+
+def test_cnots_make_no_step_and_constants_cancel():
+    calls = [("cx", [(0, 1), (1, 2)], None), ("sx", [(1,)] * 4, None), ("t", [(0,)] * 16, None)]
+    assert scheduled(3, [*calls[:1], calls[2]], from_zero=False)[0].steps == ((),)
+    assert [*map(len, scheduled(3, calls[1:2] * 2, from_zero=False)[0].steps)] == [0]
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_the_tiles_transform_each_bit_once(dtype):
+    for qubits in range(1, 31):
+        bits = [
+            bit
+            for tile in tiles_for(qubits, np.dtype(dtype))
+            for bit, flag in zip(
+                tile.bit_order, tile.transformed(1) + tile.transformed(0), strict=False
+            )
+            if flag
+        ]
+        assert sorted(bits) == [*range(qubits)]
+
+
+def visits_in_order(tables):
+    visits = [
+        (turn, position, tile, table)
+        for position, (tile, rounds) in enumerate(tables)
+        for turn, table in enumerate(rounds)
+    ]
+    return [visit[2:] for visit in sorted(visits, key=lambda visit: visit[:2])]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tables_compute_what_the_steps_do(seed):
+    masks = [[31], [7, 24], [3, 12, 16], [1, 6, 8, 16]][seed % 4]
+    calls = random_calls(seed, 5, 1, [None, 3, 8][seed % 3], np.float64)
+    calls = [call for call in calls if seed < 20 or call[0] not in ("cx", "cy", "swap")]
+    plan, angles = scheduled(5, calls, from_zero=False)
+    plan, index = plan._replace(sources=(1, 2, 4, 8, 16)), np.arange(32)
+    (state,) = random_states(seed, 1, 5, complex)
+    expected = run(plan, angles, state)
+    tables = steps.tables_for(plan.steps, [steps.TileBits(range(5), m) for m in masks], 1, 2)
+    for tile, table in visits_in_order(tables):
+        for terms, codes, flags in zip(*steps.Table.of(table), strict=True):
+            for bit in range(5):
+                if flags & steps.TRANSFORMS and masks[tile] >> bit & 1:
+                    state = oracle.applied(oracle.FIXED["h"], state, [bit])
+            phases = np.take(angles, codes >> 8) * steps.multiples_of(codes) / 4
+            signs = (-1.0) ** np.bitwise_count(index[:, None] & terms)
+            state = state * np.exp(1j * signs @ (phases + codes % 16 * np.pi / 8))
+    np.testing.assert_allclose(state, expected, atol=1e-12)
+
+
+def test_gates_on_one_tile_share_a_pass():
+    angles = np.ones(15)
+    plan, _ = scheduled(16, [("crx", [(k, k + 1) for k in range(15)], angles)])
+    tiles = [steps.TileBits(range(16), mask) for mask in (0x0FFF, 0xF000)]
+    assert len(plan.steps) > 25
+    assert len(visits_in_order(steps.tables_for(plan.steps, tiles, 1, 32))) <= 6
