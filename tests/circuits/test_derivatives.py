@@ -1,5 +1,8 @@
 """Derivatives against finite differences of the oracle, and JAX's other transformations."""
 
+import functools
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,7 @@ from tests.circuits import oracle
 from tests.circuits.common import (
     angles_of,
     assert_relatively_close,
+    assert_states_close,
     circuit_of,
     layered_calls,
     random_calls,
@@ -231,3 +235,36 @@ def test_circuits_stacked_by_vmap_keep_their_axes_apart():
     np.testing.assert_allclose(qdp_jax.expectation(stacked, "Z1"), expected, atol=1e-5)
     unstacked = jax.vmap(lambda circuit: qdp_jax.expectation(circuit, "Z1"))(stacked)
     np.testing.assert_allclose(unstacked, expected, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 3))))
+@pytest.mark.usefixtures("x64")
+def test_random_shapes_and_options(seed):
+    """A batch's first and last rows, against the oracle and the plain form's gradient."""
+    rng = np.random.default_rng(1000 + seed)
+    qubits, real = int(rng.integers(1, 18)), [np.float32, np.float32, np.float64][seed % 3]
+    rows, order = int(rng.integers(2, 3 + (1 << 22 >> qubits))), rng.choice(["little", "big"])
+    calls = random_calls(seed, qubits, rows, rng.integers(1, 25), real, rng.choice([1, 1000]))
+    calls += [("ry", [(0,)], rng.normal(size=(rows, 1)).astype(real))]
+    dtype, bound = np.result_type(real, 1j), 2e-5 if real == np.float32 else 1e-10
+    initial = random_states(seed, rows, qubits, dtype) if rng.random() < 0.5 else None
+    cotangent = random_states(seed + 1, rows, qubits, dtype)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_ways(implementation, angles, initial, cotangent):
+        def states(angles):
+            options = {"initial": initial, "order": str(order), "implementation": implementation}
+            return circuit_of(qubits, with_angles(calls, angles), **options).state()
+
+        value, pull_back = jax.vjp(states, angles)
+        return value, jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(pull_back(cotangent)))])
+
+    arguments = angles_of(calls), initial, cotangent
+    states, gradient = both_ways("pallas", *arguments)
+    ends = [x if x is None or x.ndim == 1 + (name == "rot") else x[[0, -1]] for name, _, x in calls]
+    start = None if initial is None else initial[[0, -1]]
+    expected = oracle.states(qubits, with_angles(calls, ends), 2, start, order)
+    assert_states_close(np.asarray(states)[[0, -1]], expected, bound / 2)
+    wide = jax.tree.map(lambda x: x.astype(np.result_type(x, float)), arguments)
+    assert_relatively_close(gradient, np.asarray(both_ways("xla", *wide)[1]), bound)
