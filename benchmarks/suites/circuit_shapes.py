@@ -5,7 +5,7 @@ Beside each is plain JAX gate by gate, in the faster of two forms, with its laye
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -96,10 +96,14 @@ def _compiled(model: models.Model, arguments: Any) -> Any:
 
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
-    is_gpu, random = jax.default_backend() == "gpu", np.random.default_rng(0)
+    is_gpu = jax.default_backend() == "gpu"
     sizes = [(3, 4)] if quick else [(12, 256), (16, 64)] if is_gpu else [(12, 32)]
-    cases = [(shape, *size) for shape in (ring, ladder) for size in sizes]
-    pending = []
+    return timed([(shape, *size) for shape in (ring, ladder) for size in sizes])
+
+
+def timed(cases: list[tuple[Callable[[int], Gates], int, int]]) -> Iterator[dict[str, Any]]:
+    """A row for each shape, number of qubits and number of rows."""
+    random, pending = np.random.default_rng(0), []
     with ThreadPoolExecutor() as pool:
         for shape, qubits, rows in cases:
             gates = shape(qubits)
