@@ -49,9 +49,26 @@ def amplitude_embedding(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qml.AmplitudeEmbedding`: pads with `pad_with`, then normalises.
+    """The state of `qml.AmplitudeEmbedding`: the row itself, padded and normalised on request.
 
-    `pad_with` implies normalising. With neither option, a row not of unit norm is invalid.
+    Args:
+        x: Real or complex, (..., 2**n), or shorter with `pad_with`.
+        num_qubits: n. By default, the least that fits a row.
+        pad_with: The value that fills a short row on the right. It implies `normalize`.
+        normalize: Whether to divide each row by its norm. If not, a row that is not of unit norm
+            is invalid.
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n), in which wire 0 is the highest bit.
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> from qdp_jax.compat.pennylane import amplitude_embedding
+        >>> print(amplitude_embedding([1, 1, 1], pad_with=1).real.round(3))
+        [0.5 0.5 0.5 0.5]
     """
     encoding = _amplitude_embedding(num_qubits, pad_with, normalize)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
@@ -73,7 +90,27 @@ def angle_embedding(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qml.AngleEmbedding`: wire k is rotated by x_k, and spare trailing wires stay at |0⟩."""
+    """The state of `qml.AngleEmbedding`, in which wire k is rotated by x_k.
+
+    The rotations have half angles, unlike those of `qdp_jax.angle`.
+
+    Args:
+        x: Real angles in radians, (..., F).
+        num_qubits: n, by default F. The wires after the first F stay at |0⟩.
+        rotation: The axis: "X", "Y" or "Z".
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n), in which wire 0 is the highest bit.
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> from qdp_jax.compat.pennylane import angle_embedding
+        >>> print(abs(angle_embedding([np.pi], num_qubits=2, rotation="Y")).round(3))
+        [0. 0. 1. 0.]
+    """
     encoding = _angle_embedding(num_qubits, rotation)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
@@ -93,7 +130,25 @@ def basis_embedding(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qml.BasisEmbedding`: a scalar is an index; else the last axis is bits, highest first."""
+    """The state of `qml.BasisEmbedding`: one basis state for each string of bits.
+
+    Args:
+        x: Bits, (..., n), with wire 0 first. Or one scalar, which is the state's index. As an
+            `encoding`, it always takes bits.
+        num_qubits: n.
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n), in which wire 0 is the highest bit.
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> from qdp_jax.compat.pennylane import basis_embedding
+        >>> print(abs(basis_embedding([1, 0], num_qubits=2)))
+        [0. 0. 1. 0.]
+    """
     encoding = _basis_embedding(num_qubits, not isinstance(x, list | tuple) and np.ndim(x) == 0)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
@@ -117,6 +172,26 @@ def iqp_embedding(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qml.IQPEmbedding`. `pattern` lists the pairs of wires to entangle, by default all."""
+    """The state of `qml.IQPEmbedding`.
+
+    Each repeat is a Hadamard and RZ(x_k) on each wire k, then RZZ(x_j x_k) on each pair of wires.
+
+    Args:
+        x: Real features, (..., n).
+        n_repeats: How often the circuit is repeated.
+        pattern: The pairs of wires to entangle, by default all.
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n), in which wire 0 is the highest bit.
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> from qdp_jax.compat.pennylane import iqp_embedding
+        >>> iqp_embedding(np.ones((5, 3)), n_repeats=2, pattern=[(0, 1), (1, 2)]).shape
+        (5, 8)
+    """
     encoding = _iqp_embedding(n_repeats, pattern)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
