@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.backend import primitives
 
@@ -50,7 +49,7 @@ def prefetch(ref: Any, rows: Index, columns: Index, mask: jax.Array) -> None:
     """Has NVIDIA's L2 cache fetch these places, and does not wait. See `Target.can_prefetch`."""
     zeros = primitives.prefetch_p.bind(ref, *_broadcast(rows, columns, mask))
     # No program makes this store, but without it JAX would drop the prefetch as unused.
-    store(ref, 0, 0, zeros, pl.program_id(0) < 0)
+    store(ref, 0, 0, zeros, primitives.never())
 
 
 def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
@@ -59,7 +58,7 @@ def zeros_laid_out_for(ref: Any, rows: Index, columns: Index) -> jax.Array:
     Triton takes layouts from loads. A tile computed from scratch gets a default one, and reaches
     each store through shared memory; one that starts from this load, which reads nothing, does not.
     """
-    return load(ref, rows, columns, pl.program_id(0) < 0)
+    return load(ref, rows, columns, primitives.never())
 
 
 def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:

@@ -1,11 +1,14 @@
-"""The operations that kernels need beyond JAX's public ones."""
+"""The operations that kernels need beyond JAX's public ones.
 
-from jax._src.pallas.primitives import load as masked_load
-from jax._src.pallas.primitives import store as masked_store
+Pallas is imported only as a kernel is traced. If a later JAX has moved a part of it, the package
+can then still be imported, and falls back to plain XLA.
+"""
+
+from typing import Any
+
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-
-__all__ = ["masked_load", "masked_store", "max_contiguous_p", "prefetch_p", "ptx_p"]
 
 max_contiguous_p = Primitive("qdp_max_contiguous")
 max_contiguous_p.def_abstract_eval(lambda index, *, runs: index)
@@ -17,3 +20,22 @@ prefetch_p.def_abstract_eval(lambda ref, rows, columns, mask: rows)
 
 ptx_p = Primitive("qdp_ptx")
 ptx_p.def_abstract_eval(lambda value, *, instruction: value)
+
+
+def masked_load(ref: Any, index: Any, **options: Any) -> jax.Array:
+    from jax._src.pallas.primitives import load
+
+    return load(ref, index, **options)
+
+
+def masked_store(ref: Any, index: Any, values: jax.Array, **options: Any) -> None:
+    from jax._src.pallas.primitives import store
+
+    store(ref, index, values, **options)
+
+
+def never() -> jax.Array:
+    """False, which the compiler cannot know."""
+    from jax.experimental import pallas as pl
+
+    return pl.program_id(0) < 0

@@ -1,5 +1,7 @@
 """Which route a GPU gets, and what the user is told."""
 
+import pathlib
+import subprocess
 import sys
 import types
 import zlib
@@ -114,6 +116,37 @@ def test_a_broken_lowering_gives_way(damage, cause, jax_lowering, installed, mon
     assert len(warned) == 1
     with pytest.raises((RuntimeError, ImportError)):
         route(encoder("phase", 3, implementation="pallas"))
+
+
+_WITHOUT_PALLAS = """
+import sys, warnings
+import jax, jax.extend, numpy as np
+sys.modules["jax.experimental.pallas"] = sys.modules["jax._src.pallas.primitives"] = None
+
+import qdp_jax
+from qdp_jax.pallas_kernels.backend import lowerings
+
+lowerings.triton_version, lowerings.jax_has_lowering = lambda: "3.6.0", lambda: False
+
+def loss(x):
+    states = qdp_jax.iqp(x), qdp_jax.amplitude(x), qdp_jax.angle(x[:, :10])
+    circuit = qdp_jax.Circuit(8).ry(x[:, :8]).cx([(0, 1)]).rx(x[:, 8:16])
+    return qdp_jax.expectation(circuit, "X0 Z1").sum() + sum(s.real.sum() for s in states)
+
+gpu = jax.sharding.AbstractDevice("NVIDIA H100 sm_90", None, "cuda")
+mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu)
+with jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings(record=True) as warned:
+    traced = jax.jit(jax.value_and_grad(loss)).trace(np.ones((3, 36), np.float32))
+    assert "triton" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+print(*(warning.message for warning in warned), sep="\\n")
+"""
+
+
+def test_a_jax_that_has_moved_pallas_gets_plain_xla(monkeypatch):
+    monkeypatch.delenv("QDP_LOWERING", raising=False)
+    command, root = [sys.executable, "-c", _WITHOUT_PALLAS], pathlib.Path(__file__).parents[2]
+    (warning,) = subprocess.check_output(command, cwd=root, text=True).splitlines()
+    assert "plain-XLA forms on this GPU: its own lowering failed" in warning
 
 
 @pytest.mark.parametrize(
