@@ -1,13 +1,15 @@
 """Reads Pauli products such as "X0 Y2", and weighted sums of them."""
 
+import contextlib
 import re
+import reprlib
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-
-from qdp_jax._core import checks
 
 _FACTOR = re.compile(r"([IXYZ])([0-9]{1,9})|I")
 
@@ -22,7 +24,7 @@ class Pauli(NamedTuple):
 def factors(text: Any, qubits: int) -> dict[int, str]:
     """The letter on each wire that a product acts on."""
     if not isinstance(text, str):
-        raise ValueError(f"A Pauli product is a string such as 'Z0 X1', got {text!r}.")
+        raise ValueError(f"A Pauli product is a string such as 'Z0 X1', got {reprlib.repr(text)}.")
     letters: dict[int, str] = {}
     for word in text.split():
         match = _FACTOR.fullmatch(word)
@@ -58,13 +60,26 @@ def weighted_terms(observable: Any, bits: tuple[int, ...]) -> list[tuple[Pauli, 
     if not isinstance(observable, Mapping):
         raise ValueError(
             "An observable is a string such as 'Z0 X1', or a dict of such strings to weights; "
-            f"got {observable!r}."
+            f"got {reprlib.repr(observable)}."
         )
     return [(pauli(text, bits), _weight(text, value)) for text, value in observable.items()]
 
 
 def _weight(text: str, value: Any) -> Any:
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
-    if array.shape or array.dtype.kind in "OSU" or checks.is_complex(array.dtype):
-        raise ValueError(f"The weight of {text!r} must be a real number, got {value!r}.")
-    return array if isinstance(array, jax.Array) else float(array)
+    if isinstance(value, jax.Array):
+        if not value.shape and _is_real(value.dtype):
+            return value
+    else:
+        # Whatever NumPy cannot take, such as a tensor that requires grad, is no number either.
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            array = np.asarray(float(value) if isinstance(value, int | Fraction) else value)
+            if not array.shape and _is_real(array.dtype) and np.isfinite(array):
+                return float(array)
+    raise ValueError(
+        f"The weight of {text[:80]!r} must be a real number and finite, got {reprlib.repr(value)}."
+    )
+
+
+def _is_real(dtype: Any) -> bool:
+    is_number = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+    return dtype == np.bool_ or (is_number and dtype.kind != "m")
