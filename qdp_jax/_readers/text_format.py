@@ -14,7 +14,7 @@ class TextFormat:
     What it states is taken as given. What it leaves `None` is found from the file.
 
     Args:
-        delimiter: The character between cells. With `" "`, several spaces count as one.
+        delimiter: The character between cells. With `" "`, any run of spaces and tabs.
         header: Whether the table's first line names the columns. If it names one too few, as
             R's does, the first column is an index.
         skip_rows: How many lines to leave out at the top, empty ones included.

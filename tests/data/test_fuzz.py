@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from qdp_jax import read
+from qdp_jax import TextFormat, read
 from tests.data.samples import WRITERS, matrix, write, write_ipc
 
 ROUNDS = int(os.environ.get("QDP_FUZZ_ROUNDS", "60"))
@@ -82,6 +82,26 @@ def test_random_text_gives_rows_or_a_clear_error(tmp_path):
         columns = rng.choice([None, None, "a", 1])
         accepted += outcome(path, nulls="fill_zero", columns=columns) is not None
     assert 0 < accepted < 10 * ROUNDS
+
+
+def test_random_text_and_formats_give_rows_or_a_clear_error(tmp_path):
+    path, rng, accepted = tmp_path / "a.csv", random.Random(2), 0
+    choices = {
+        "delimiter": ",; \t#\\]",
+        "header": [True, False],
+        "skip_rows": [1, 2, 10**30],
+        "decimal": ".,",
+        "null_values": [["-"], [1], ["a", '"'], [np.nan]],
+        "encoding": ["utf-8-sig", "cp1252", "utf-16-le"],
+    }
+    for _ in range(5 * ROUNDS):
+        stated = {key: rng.choice(each) for key, each in choices.items() if rng.random() < 0.3}
+        text = list("a,b\n1,2\n3,4\n".replace(",", stated.get("delimiter", ",")))
+        for _ in range(rng.randint(1, 4)):
+            text.insert(rng.randrange(len(text)), rng.choice(TOKENS))
+        path.write_bytes("".join(text).encode())
+        accepted += outcome(path, nulls="fill_zero", format=TextFormat(**stated)) is not None
+    assert 0 < accepted < 5 * ROUNDS
 
 
 def test_random_dialects_are_read_exactly_or_refused(tmp_path):

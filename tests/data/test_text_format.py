@@ -49,6 +49,21 @@ def test_the_first_option_in_a_refusal_reads_the_header(saved, content):
     assert read(saved(content), format=offered(refusal.value)[0]).tolist() == VALUES
 
 
+@pytest.mark.parametrize("content", ["a b\n{}", "     a    b\n{}"])
+def test_the_index_of_a_sample_of_rows_is_no_feature(saved, content):
+    path = saved(content.format("17 5.1 3.5\n4 4.9 3\n90 5.1 3.5\n8 4.9 3\n"))
+    with pytest.raises(ValueError, match="names no index") as refusal:
+        read(path)
+    assert read(path, format=offered(refusal.value)[0]).tolist() == VALUES * 2
+
+
+def test_columns_that_were_not_found_name_the_delimiter(saved):
+    path = saved("x y\n5.1 cat\n4.9 dog\n")
+    with pytest.raises(ValueError, match=r"no column 'y'.*`delimiter`"):
+        read(path, labels="y")
+    assert read(path, labels="y", format=TextFormat(delimiter=" "))[0].tolist() == [[5.1], [4.9]]
+
+
 def test_the_other_options_keep_or_skip_the_line(saved):
     path = saved("0,1\n5.1,3.5\n4.9,3\n")
     with pytest.raises(ValueError, match="ambiguous") as refusal:
@@ -86,6 +101,8 @@ def test_a_question_mark_is_a_null(saved):
     [
         ("2,2,setosa,versicolor\n5.1,3.5\n4.9,3\n", {"skip_rows": 1, "header": False}),
         ("5.1:3.5\n4.9:3\n", {"delimiter": ":"}),
+        ("5.1\t\t3.5\n 4.9 \t3\n", {"delimiter": " "}),
+        ('"5.1" \\3.5\n4.9\\"3" \n', {"delimiter": "\\"}),
         ("a\tb\n5,100\t3,500\n4,900\t3\n", {"decimal": ","}),
         ("a;b\n5.100;3.500\n4.900;3\n", {"decimal": "."}),
         ("a,b\n5.1,3.5\n4.9,3\n".encode("cp500"), {"encoding": "cp500"}),

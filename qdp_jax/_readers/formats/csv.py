@@ -227,4 +227,10 @@ def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int 
     is_unnamed = [re.fullmatch(r"(Unnamed: [0-9.]+)?", name) is not None for name in found.names]
     index = [*range([*is_unnamed, False].index(False))]
     index += [i for i, name in enumerate(found.names) if re.fullmatch(r"Unnamed: 0[0-9.]*", name)]
-    return tables.choose(found.names, types, selection, index)
+    try:
+        return tables.choose(found.names, types, selection, index)
+    except Refusal as refusal:
+        raise Refusal(
+            f"{refusal} If the file's columns are others, state its `delimiter` or `header` in a "
+            "TextFormat."
+        ) from None

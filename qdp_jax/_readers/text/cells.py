@@ -115,7 +115,8 @@ class Splitter:
 
     def convert(self, chunk: str, conversion: pa.csv.ConvertOptions) -> pa.RecordBatch | None:
         """Some columns of a tidy chunk, or None if it is not tidy or a cell is not of its type."""
-        if self._has_comments and "#" in chunk and re.search("(?m)^# ", chunk):
+        has_comment = self._has_comments and "#" in chunk and re.search("(?m)^# ", chunk)
+        if has_comment or (self._delimiter == " " and "\t" in chunk):
             return None
         data = chunk.encode()
         options = pa.csv.ReadOptions(
@@ -134,13 +135,14 @@ class Splitter:
 
     def split(self, chunk: str) -> list[pa.Array]:
         """All columns of any chunk, as strings."""
+        chunk = chunk.replace("\t", " ") if self._delimiter == " " else chunk
         batch = self.convert(chunk, self._as_text)
         return self._split_untidy(chunk) if batch is None else batch.columns
 
     def _split_untidy(self, chunk: str) -> list[pa.Array]:
         """Allows comments, lines of spaces and delimiters after rows, and finds a ragged row."""
         if '" ' in chunk:  # csv refuses spaces after a quoted cell. Those inside it must stay.
-            ends, cell = f"{self._delimiter}\n", '"[^"]*(?:""[^"]*)*"'
+            ends, cell = re.escape(f"{self._delimiter}\n"), '"[^"]*(?:""[^"]*)*"'
             chunk = re.sub(rf"(?<![^{ends}])( *{cell})(?: +(?![^{ends}]))?", r"\1", chunk)
         lines = io.StringIO(chunk).readlines()
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)

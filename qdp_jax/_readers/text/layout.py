@@ -158,8 +158,7 @@ def _is_numbered_header(first: Record, rows: _Rows) -> bool:
         if _counts(numbers, 0):
             return True
         index = [" ".join(record.cells[:start]) for record in below]
-        is_key = len(set(index)) == len(index) > 3 and not re.search(r"\.|,", "".join(index))
-        if is_key or is_unlike or _counts(index, 0, 1) or not rows.is_numeric[0]:
+        if _is_key(index) or is_unlike or _counts(index, 0, 1) or not rows.is_numeric[0]:
             raise _ambiguous(first, "it could be names beside an index, or start with a null")
     elif _counts(numbers, 0) and (len(numbers) > 2 or is_unlike):
         raise _ambiguous(first, "it counts up from 0, as a header written by pandas does")
@@ -172,13 +171,19 @@ def _check_title(title: Record, rows: _Rows, delimiter: str) -> None:
     """Refuses a line that could be a header with no name for the index, as R and pandas write."""
     unnamed = rows.width - title.extent
     is_quoted = title.text[0] == rows.records[0].text[0] == '"'
-    has_index = unnamed == _indent(title) or (unnamed == 1 and _counts(rows.column(0), 0, 1))
+    is_index = _counts(rows.column(0), 0, 1) or (title.extent > 1 and _is_key(rows.column(0)))
+    has_index = unnamed == _indent(title) or (unnamed == 1 and is_index)
     if (unnamed > 0 and (is_quoted or has_index)) or (len(title.filled) > 1 and delimiter != " "):
         raise _misfit(title, rows)
 
 
 def _counts(cells: list[str], *starts: int) -> bool:
     return any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
+
+
+def _is_key(cells: list[str]) -> bool:
+    """Whether they are whole numbers, and too many to be all different by chance."""
+    return len(set(cells)) == len(cells) > 3 and not re.search("[.,]", "".join(cells))
 
 
 def _indent(record: Record) -> int:

@@ -42,6 +42,7 @@ def split(lines: Sequence[str], stated: TextFormat) -> tuple[str, list[Record]]:
     if any("\0" in line for line in lines):
         raise Refusal("it is not text. Pass its `format`, or its `encoding` in a TextFormat.")
     marks = stated.delimiter or "\t;|, "
+    lines = [line.replace("\t", " ") for line in lines] if marks == " " else lines
     if declared := re.fullmatch(r'"?sep=([\t;,| ])"?[\t;,|]*\s*', lines[0] if lines else ""):
         marks, lines = stated.delimiter or declared[1], ["\n", *lines[1:]]
     elif stated.decimal == "," and not stated.delimiter and not any('",' in x for x in lines):
