@@ -103,7 +103,12 @@ class Sheet:
         return self.reduce(jnp.sum, values.re * values.re + values.imag * values.imag)
 
     def scale(self, values: jax.Array, largest: float) -> jax.Array:
-        """The power of two that brings the largest of these sizes to 1 or 2 times `largest`."""
+        """The power of two that brings the largest of these sizes to 1 or 2 times `largest`.
+
+        It is 1 in float64, which the matrix units take as it is.
+        """
+        if values.dtype == jnp.float64:
+            return jnp.ones((), values.dtype)
         least = jnp.finfo(values.dtype).tiny * MAX_PRODUCT
         return scale_for(jnp.maximum(self.reduce(jnp.max, values), least)) * largest
 
@@ -112,6 +117,8 @@ class Sheet:
 
         The smallest that matter then still keep their low bits.
         """
+        if values.re.dtype == jnp.float64:
+            return values, Scale(*[jnp.ones((), values.re.dtype)] * 2)
         bits = ceil_log2(self.tile.width * (1 if self.tile.has_lines else self.tile.height))
         factor = self.scale(
             jnp.maximum(abs(values.re), abs(values.imag)), 2.0 ** ((27 - bits) // 2)
@@ -121,6 +128,8 @@ class Sheet:
 
     def restored(self, values: Pair, scale: "Scale") -> Pair:
         """Undoes `held`. The matrix units truncate as they add, so the norm is put back too."""
+        if values.re.dtype == jnp.float64:
+            return values.scaled(scale.inverse)
         squares = jnp.maximum(self.squares(values), 1)
         # To first order, which an approximate division cannot bias.
         return values.scaled((1 + (scale.squares - squares) / (2 * squares)) * scale.inverse)

@@ -20,9 +20,9 @@ from qdp_jax.pallas_kernels.circuit.transform import matrices_for, transformed
 
 # A launch restores the norm once, and keeps a gradient for each term until it ends.
 _MOST_SLOTS = 32
-# Few programs fit a multiprocessor, too few to compute while others load. Reading further ahead
-# than this, an H100 evicts values before they are used.
-_AHEAD_BYTES = 8 << 20
+# Too few programs fit a multiprocessor for some to compute while others load. Reading four times
+# this far ahead, an H100 evicts values before they are used.
+_AHEAD_BYTES = 4 << 20
 
 
 class StepKernel:

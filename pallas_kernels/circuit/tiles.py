@@ -11,6 +11,9 @@ from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
 # Up to this many qubits, each line of a sheet is a whole state.
 _LINE_BITS = 6
 _THREAD_BITS = 4
+# A tile's most bits, so that a state and its cotangent fit the registers; its fewest
+# low bits, so that a load takes 64 bytes; and the most amplitudes that one warp holds alone.
+_LIMITS = {"complex64": (12, 3, 1024), "complex128": (10, 2, 256)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +76,12 @@ def tiles_for(qubits: int, dtype: np.dtype) -> list[Tile]:
     """Tiles that between them transform every bit once, lowest bits first."""
     if qubits <= _LINE_BITS:
         return [Tile(qubits, qubits, qubits, 0, MIN_SIDE, max(1 << qubits, MIN_SIDE), 1)]
-    # A state and its cotangent must fit the registers, and a load must take at least 64 bytes.
-    most, least_low = (12, 3) if dtype == np.complex64 else (10, 2)
+    most, least_low, alone = _LIMITS[np.dtype(dtype).name]
     bits = min(qubits, most)
     width = max(1 << bits // 2, MIN_SIDE)
     height = max((1 << bits) // width, MIN_SIDE)
-    shape = height, width, 4 if bits >= most - 1 else 1
+    # A warp takes 16 lines of a dot. Any more warps would repeat the others' work.
+    shape = height, width, 1 if height * width <= alone else height // MIN_SIDE
     tiles, done = [Tile(qubits, bits, bits, 0, *shape)], bits
     for left in range(-(-(qubits - bits) // (most - least_low)), 0, -1):
         high = (qubits - done) // left

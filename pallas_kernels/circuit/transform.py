@@ -51,5 +51,6 @@ def transformed(tile: Tile, matrices: Sequence[jax.Array], values: Pair) -> Pair
 
 
 def _butterfly(bit: int, plane: jax.Array) -> jax.Array:
-    zero, one = jnp.unstack(plane.reshape(-1, 2, 1 << bit), axis=1)
-    return jnp.stack([zero + one, zero - one], 1).reshape(plane.shape)
+    # JAX's lowering splits and joins only the last axis.
+    zero, one = jnp.unstack(plane.reshape(-1, 2, 1 << bit).mT, axis=-1)
+    return jnp.stack([zero + one, zero - one], -1).mT.reshape(plane.shape)

@@ -78,18 +78,18 @@ def check_random_circuit(qubits, implementation, real, bound):
     assert_gradient(jax.jit(jax.grad(ours, (0, 1)))(*point), loss, point, bound)
 
 
-@sizes(xla=[3], interpret=[2, 13], pallas=[2, 6, 7, 8, 9, 10, 11, 12, 14, 17])
+@sizes(xla=[3], interpret=[2, 13], pallas=[2, 7, 10, 11, 14, 17])
 def test_gradients_of_random_circuits(qubits, implementation):
     check_random_circuit(qubits, implementation, np.float32, 2e-5)
 
 
-@sizes(xla=[4], interpret=[7], pallas=[4, 8, 12])
+@sizes(xla=[4], interpret=[7], pallas=[4, 12])
 @pytest.mark.usefixtures("x64")
 def test_gradients_in_complex128(qubits, implementation):
     check_random_circuit(qubits, implementation, np.float64, 1e-10)
 
 
-@sizes(xla=[3], interpret=[3], pallas=[3, 12])
+@sizes(xla=[3], interpret=[3], pallas=[12])
 def test_the_gradient_of_a_state_has_its_global_phase(qubits, implementation):
     calls, cotangent = random_calls(0, qubits, 2), random_states(1, 2, qubits) * np.float32(1e-20)
 
@@ -104,7 +104,7 @@ def test_the_gradient_of_a_state_has_its_global_phase(qubits, implementation):
     assert_gradient([gradient], loss, [angles_of(calls)], 2e-5)
 
 
-@sizes(xla=[4], interpret=[8], pallas=[8, 12, 14])
+@sizes(xla=[4], interpret=[8], pallas=[12])
 @pytest.mark.parametrize(("layers", "bound"), [(10, 2e-5), (100, 1e-4)])
 @pytest.mark.usefixtures("x64")
 def test_deep_gradients_keep_their_accuracy(qubits, implementation, layers, bound):

@@ -46,8 +46,9 @@ def test_a_state_that_fits_a_multiprocessor_takes_one_launch_each_way(lowering, 
     assert launches(12, 3, lowering, gpu) == [compiling.LAUNCHERS[lowering]] * len(KERNELS)
 
 
-def test_depth_adds_no_kernels():
-    assert len(launches(14, 13)) == len(launches(14, 39)) <= 8
+@compiling.each_lowering
+def test_depth_adds_no_kernels(lowering):
+    assert len(launches(14, 13, lowering)) == len(launches(14, 39, lowering)) <= 8
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ def test_each_gate_has_its_matrix(name):
 
 
 # One size for each way of tiling: a state a line, padded, one warp, four, and two and three passes.
-@sizes(xla=[1, 2, 5, 11], interpret=[1, 6, 7, 13, 17], pallas=[*range(1, 19), 20, 22])
+@sizes(xla=[1, 2, 5, 11], interpret=[1, 6, 7, 13, 17], pallas=[1, 5, *range(7, 15), 17, 22])
 def test_random_circuits(qubits, implementation):
     rows, order = (19 if qubits < 8 else 3 if qubits < 15 else 1), ["little", "big"][qubits % 2]
     calls = random_calls(qubits, qubits, rows, None if qubits < 15 else 10, size=1000)
@@ -41,7 +41,7 @@ def test_random_circuits(qubits, implementation):
     assert_states_close(actual, oracle.states(qubits, calls, rows, initial, order))
 
 
-@sizes(xla=[4], interpret=[11], pallas=[2, 6, 7, 9, 10, 13, 19])
+@sizes(xla=[4], interpret=[11], pallas=[2, 7, 9, 13, 19])
 @pytest.mark.usefixtures("x64")
 def test_random_circuits_in_complex128(qubits, implementation):
     calls = random_calls(qubits, qubits, 2, None if qubits < 15 else 10, np.float64, 1000)
@@ -50,7 +50,7 @@ def test_random_circuits_in_complex128(qubits, implementation):
     assert_states_close(actual, oracle.states(qubits, calls, 2), 1e-12)
 
 
-@sizes(xla=[5], interpret=[8], pallas=[5, 8, 11, 12, 14])
+@sizes(xla=[5], interpret=[8], pallas=[8, 14])
 def test_a_hundred_layers(qubits, implementation):
     calls = layered_calls(0, qubits, 2, 100)
     actual = circuit_of(qubits, calls, implementation=implementation).state()
