@@ -12,6 +12,7 @@ from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal import tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
 from qdp_jax.pallas_kernels.diagonal.diagonal_pass import diagonal_pass
+from qdp_jax.pallas_kernels.diagonal.mirrored_pass import mirrored_pass
 from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 from qdp_jax.pallas_kernels.diagonal.summed_pass import summed_pass
 from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile
@@ -27,6 +28,9 @@ def diagonal_states(
 
     The first step is a "D". A row with a `flagged` term becomes `fill`, which is NaN or 0.
     """
+    mirrored = tiles.mirrored_tile(out.shape[0], turns.qubits, out.dtype, target)
+    if mirrored is not None and steps in ("DH", "DHD"):
+        return mirrored_pass(_settled(turns, 0), steps == "DHD", fill, out, mirrored, target)
     summed = tiles.summed_tile(turns.qubits, out.dtype) if steps == "DH" else None
     if summed is not None:
         terms = _flagged_blocks(_settled(turns, summed.bits), range(summed.bits))

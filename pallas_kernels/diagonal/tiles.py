@@ -4,6 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
 from qdp_jax.pallas_kernels.backend.target import Target
 
 
@@ -55,6 +57,44 @@ class SummedTile:
     @property
     def bits(self) -> int:
         return 2 * self.side_bits + self.summed_bits
+
+
+@dataclasses.dataclass(frozen=True)
+class MirroredTile:
+    """A program makes two sheets for each of 2**`step_bits` settings of the `summed_bits`."""
+
+    row_bits: int
+    column_bits: int
+    summed_bits: int
+    step_bits: int
+
+    @property
+    def height(self) -> int:
+        return 1 << self.row_bits
+
+    @property
+    def width(self) -> int:
+        return 1 << self.column_bits
+
+    @property
+    def summands(self) -> int:
+        return max(1 << self.summed_bits - 1, MIN_SIDE)
+
+    @property
+    def warps(self) -> int:
+        return self.height // 16
+
+
+def mirrored_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> MirroredTile | None:
+    """For circuits with one Hadamard layer after the first. None where other passes are better."""
+    if dtype != np.complex64 or not target.is_large or not 15 <= qubits <= 20:
+        return None
+    # The factors of more than seven summed bits would not fit the registers.
+    row_bits = max(6, qubits - 13)
+    summed_bits = qubits - row_bits - 6
+    # A program is dear to start, so it takes as many steps as still leave the device full.
+    step_bits = ceil_log2(rows) + summed_bits - (16 - row_bits)
+    return MirroredTile(row_bits, 5, summed_bits, min(max(step_bits, 1), summed_bits - 1))
 
 
 def summed_tile(qubits: int, dtype: np.dtype) -> SummedTile | None:

@@ -1,5 +1,6 @@
 """Ways through the kernels that small inputs with the default tiles do not take."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,10 +9,10 @@ import pytest
 
 import qdp_jax
 from qdp_jax._core import backends
-from qdp_jax.compat import qiskit
+from qdp_jax.compat import pennylane, qiskit
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
+from qdp_jax.pallas_kernels.diagonal import tiles as diagonal_tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
-from qdp_jax.pallas_kernels.diagonal.tiles import butterfly_tiles
 from qdp_jax.pallas_kernels.normalise import tiles as normalise_tiles
 from qdp_jax.pallas_kernels.normalise.states import normalised_states
 from qdp_jax.pallas_kernels.product import tiles as product_tiles
@@ -71,7 +72,7 @@ def test_reading_ahead_changes_no_state(implementation, monkeypatch):
 def test_butterfly_passes_of_every_size(dtype, implementation, x64):
     target, rng = target_of(implementation), np.random.default_rng(0)
     for bits in (1, 6, 7, 8, 9, 10) if dtype == np.complex64 else (1, 5, 7, 8):
-        for tile in butterfly_tiles(8, 8 + bits, dtype, target):
+        for tile in diagonal_tiles.butterfly_tiles(8, 8 + bits, dtype, target):
             states = rng.normal(size=(2, 1 << tile.bits, 2 << tile.start)).view(complex)
             expected = oracle.hadamard(states.swapaxes(1, 2)).swapaxes(1, 2).reshape(1, -1)
             run = functools.partial(
@@ -100,7 +101,9 @@ def test_states_that_a_thread_holds(qubits, dtype, bound, invalid, implementatio
 
 
 @each_kernel_mode
-@pytest.mark.parametrize(("qubits", "invalid"), [(11, "nan"), (14, "zero"), (15, "nan")])
+@pytest.mark.parametrize(
+    ("qubits", "invalid"), [(11, "nan"), (14, "zero"), (15, "nan"), (16, "zero")]
+)
 def test_summed_passes(qubits, invalid, implementation):
     x = oracle.sample("iqp", qubits, (3,), size=1000)
     x[1, -1] = np.inf
@@ -109,6 +112,26 @@ def test_summed_passes(qubits, invalid, implementation):
     states = np.asarray(qdp_jax.iqp(x, order="big", invalid=invalid, implementation=implementation))
     np.testing.assert_array_equal(states[1].view(np.float32), np.nan if invalid == "nan" else 0)
     assert oracle.error(states[::2], oracle.iqp(x[::2], order="big")) < 5e-6
+
+
+@each_kernel_mode
+@pytest.mark.parametrize(("qubits", "step_bits"), [(17, 4), (20, 3)])
+def test_mirrored_passes_with_many_steps(qubits, step_bits, implementation, monkeypatch):
+    tile = diagonal_tiles.mirrored_tile(1, qubits, np.complex64, INTERPRETER)
+    tile = dataclasses.replace(tile, step_bits=step_bits)
+    monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: tile)
+    # The second row has no phases, which is the hardest case for float16's range.
+    x = oracle.sample("angle", qubits, (2,), size=1000)
+    x[1] = 0
+    states = pennylane.iqp_embedding(x, n_repeats=2, implementation=implementation)
+    assert oracle.error(states, oracle.state("iqp_embedding", x, qubits, n_repeats=2)) < 5e-6
+
+
+@each_kernel_mode
+def test_the_passes_of_other_cards(implementation, monkeypatch):
+    monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: None)
+    x = oracle.sample("iqp", 16, (5,), size=1000)
+    assert oracle.error(qdp_jax.iqp(x, implementation=implementation), oracle.iqp(x)) < 5e-6
 
 
 @each_kernel_mode

@@ -40,6 +40,7 @@ CASES = [
     ("iqp", 2, "float64"),
     ("iqp", 6, "float32"),
     ("iqp", 10, "float32"),
+    ("iqp", 20, "float32"),
     ("iqp", 22, "float32"),
     ("iqp", 12, "float64"),
 ]
