@@ -1,10 +1,10 @@
 """Runs the GPU tests under NVIDIA's compute-sanitizer: `python -m tests.sanitize [pytest options]`.
 
-It first plants a fault, and stops unless the tool reports that.
+It also plants a fault, and fails unless the tool reports that.
 """
 
-import concurrent.futures
 import os
+import pathlib
 import signal
 import subprocess
 import sys
@@ -32,9 +32,10 @@ _ENVIRONMENT = os.environ | {
 # The first three start a process, which would wait for the tool for ever. The others would not fit
 # the card side by side.
 _SELECTED = (
-    "not (leaves_the_gpu or command_buffers or graph_is_captured or 30_qubits or 2_to_the_31)"
+    "not (leaves_the_gpu or command_buffers or graph_is_captured"
+    " or 30_qubits or thirty_qubits or 2_to_the_31)"
 )
-# A share that takes longer than this many seconds is stopped, and fails.
+# A share that is still running after this many seconds is stopped, and fails.
 _LIMIT = float(os.environ.get("QDP_SANITIZE_LIMIT", 900))
 _ONE_ROW_TOO_MANY = """
 import jax
@@ -53,43 +54,42 @@ jax.block_until_ready(jax.jit(copy)(jax.numpy.ones((31, 1))))
 """
 
 
-def _output(*command):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(command, env=_ENVIRONMENT, text=True, **pipes).stdout
+def _start(folder, name, *command):
+    with open(f"{folder}/{name}", "w") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log, env=_ENVIRONMENT, process_group=0)
 
 
-def main(options):
-    selection = "-m", "gpu", "-k", _SELECTED, *options
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        planted = thread.submit(_output, *_MEMCHECK, "-c", _ONE_ROW_TOO_MANY)
-        listing = _output(sys.executable, "-m", "pytest", "--collect-only", "-q", *selection)
-    report = planted.result()
+def _output(folder, name, process, deadline):
+    ending = ""
+    try:
+        process.wait(max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        ending = f"\nThis was stopped after {_LIMIT:.0f} s."
+    return pathlib.Path(folder, str(name)).read_text() + ending
+
+
+def main(folder, options):
+    deadline = time.monotonic() + _LIMIT
+    collect = "-m", "pytest", "--collect-only", "-q", "-m", "gpu", "-k", _SELECTED, *options
+    planted = _start(folder, "planted", *_MEMCHECK, "-c", _ONE_ROW_TOO_MANY)
+    listing = _output(folder, "list", _start(folder, "list", sys.executable, *collect), deadline)
+    tests = [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
+    shares = min(os.cpu_count(), len(tests), 15)
+    command = *_MEMCHECK, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"
+    runs = [_start(folder, share, *command, *tests[share::shares]) for share in range(shares)]
+    for share, run in enumerate(runs):
+        print(_output(folder, share, run, deadline), flush=True)
+    report = _output(folder, "planted", planted, deadline)
     if "Invalid __global__ write" not in report:
         sys.exit(f"compute-sanitizer missed a planted fault, so it would miss others:\n{report}")
-    tests = [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
     if not tests:
         sys.exit(f"No GPU test was found:\n{listing}")
-    shares = min(os.cpu_count(), len(tests), 15)
-    with tempfile.TemporaryDirectory() as folder:
-        runs = []
-        for share in range(shares):
-            command = [*_MEMCHECK, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-            with open(f"{folder}/{share}", "w") as log:
-                command += tests[share::shares]
-                settings = {"env": _ENVIRONMENT, "process_group": 0}
-                runs.append(subprocess.Popen(command, stdout=log, stderr=log, **settings))
-        deadline = time.monotonic() + _LIMIT
-        for share, run in enumerate(runs):
-            try:
-                run.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                os.killpg(run.pid, signal.SIGKILL)
-                run.wait()
-                print(f"Share {share} was stopped after {_LIMIT:.0f} s:")
-            with open(f"{folder}/{share}") as log:
-                print(log.read(), flush=True)
+    print("compute-sanitizer found the planted fault.")
     sys.exit(any(run.returncode for run in runs))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as logs:
+        main(logs, sys.argv[1:])

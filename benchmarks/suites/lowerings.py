@@ -6,6 +6,7 @@ It needs a GPU, Triton, and a JAX before 0.12.2. Without a GPU it has no rows.
 import concurrent.futures
 import dataclasses
 import functools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -15,7 +16,9 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import serialize_executable
 
 import qdp_jax
 from benchmarks import cases
@@ -36,7 +39,7 @@ x = jax.device_put(host)
 start = time.perf_counter()
 states = cases.encoder(name, qubits)(x).block_until_ready()
 print(time.perf_counter() - start)
-cases.check(name, jax.device_get(states)[-1], cases.expected(name, qubits, host[-1]), 5e-6)
+cases.check(name, states[-1], cases.expected(name, qubits, host[-1]), 5e-6)
 """
 
 
@@ -85,7 +88,7 @@ def _cases(quick: bool) -> list[Case]:
         "basis": (8, 16),
         "phase": (8, 16),
         "iqp_z": (8, 16),
-        "iqp": (4, 6, 10, 12, 16, 20, 24),
+        "iqp": (4, 6, 10, 12, 16, 20, 22),
         "zz_feature_map": (6, 12, 16),
     }
     wide = {"amplitude": (10, 16), "angle": (6, 16), "phase": (16,), "iqp": (4, 10, 16)}
@@ -111,7 +114,8 @@ def _cases(quick: bool) -> list[Case]:
 def run(quick: bool) -> Iterator[cases.Row]:
     if jax.default_backend() != "gpu":
         return
-    yield from _first_calls(["angle"] if quick else ["amplitude", "angle", "phase", "iqp"])
+    names = ["angle"] if quick else ["amplitude", "angle", "phase", "iqp", "zz_feature_map"]
+    yield from _first_calls([(name, 16) for name in names] + [("iqp", 20)] * (not quick))
     every = _cases(quick)
     compiled = _compiled(every)
     for start in range(0, len(every), 12):
@@ -131,20 +135,30 @@ def run(quick: bool) -> Iterator[cases.Row]:
             }
 
 
-def _fill_cache(case: Case) -> None:
-    case.lowered("own")
+def _serialized(case: Case, lowering: str) -> tuple[Any, ...]:
+    return serialize_executable.serialize(case.lowered(lowering).compile())
 
 
 def _compiled(every: list[Case]) -> dict[Case, dict[str, Any]]:
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        filling = threads.submit(cases.fill_kernel_cache, _fill_cache, every)
-        theirs = [threads.submit(case.lowered("jax").compile) for case in every]
-        filling.result()
-        ours = [threads.submit(case.lowered("own").compile) for case in every]
-    return {
-        case: {"own": own.result(), "jax": other.result()}
-        for case, own, other in zip(every, ours, theirs, strict=True)
-    }
+    """Other processes compile, since tracing and Triton each take one kernel at a time."""
+
+    def load(case: Case) -> dict[str, Any]:
+        results = {way: jobs[case, way].result() for way in LAUNCHERS}
+        with case.scope():
+            return {
+                way: serialize_executable.deserialize_and_load(*result, execution_devices=devices)
+                for way, result in results.items()
+            }
+
+    devices, spawn = jax.devices()[:1], multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), spawn) as pool:
+        jobs = {(c, way): pool.submit(_serialized, c, way) for way in LAUNCHERS for c in every}
+        return dict(zip(every, cases.in_parallel(load, every), strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeated(rows: jax.Array, times: int) -> jax.Array:
+    return jnp.broadcast_to(rows, (times, *rows.shape)).reshape(-1, *rows.shape[1:])
 
 
 def _checked_calls(case: Case, compiled: dict[str, Any]) -> dict[str, Callable[[], Any]]:
@@ -155,13 +169,13 @@ def _checked_calls(case: Case, compiled: dict[str, Any]) -> dict[str, Callable[[
             return compiled[way](*arguments)
 
     x, *cotangent = case.types()
-    host = [cases.rows(case.name, case.qubits, case.rows, dtype=case.real).astype(x.dtype)]
+    # The host makes a few rows, which the device repeats.
+    count = min(case.rows, max(1 << 22 >> case.qubits, 1))
+    host = [cases.rows(case.name, case.qubits, count, dtype=case.real).astype(x.dtype)]
     for kind in cotangent:
-        host.append(
-            cases.rows("angle", 1, case.rows, 2 * kind.shape[1], case.real).view(kind.dtype)
-        )
+        host.append(cases.rows("angle", 1, count, 2 * kind.shape[1], case.real).view(kind.dtype))
     with case.scope():
-        arguments = [*map(jax.device_put, host)]
+        arguments = [_repeated(rows, case.rows // count) for rows in host]
         last = {way: np.asarray(call(way)[-1]) for way in LAUNCHERS}
     is_state = case.job in ("forward", "64 rows")
     wanted = cases.expected(case.name, case.qubits, host[0][-1]) if is_state else last["jax"]
@@ -173,26 +187,27 @@ def _checked_calls(case: Case, compiled: dict[str, Any]) -> dict[str, Callable[[
     return {way: functools.partial(call, way) for way in LAUNCHERS}
 
 
-def _first_calls(names: list[str]) -> Iterator[cases.Row]:
+def _first_calls(sizes: list[tuple[str, int]]) -> Iterator[cases.Row]:
     """Seconds in new processes: with no cache, with qdp_jax's, and with JAX's as well."""
 
-    def seconds(name: str, folder: str, lowering: str, has_jax_cache: bool) -> float:
-        settings = {"QDP_LOWERING": lowering, "QDP_CACHE_DIR": f"{folder}/{name}"}
-        settings["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/{name}-jax"
+    def seconds(size: tuple[str, int], folder: str, lowering: str, has_jax_cache: bool) -> float:
+        name, qubits = size
+        settings = {"QDP_LOWERING": lowering, "QDP_CACHE_DIR": f"{folder}/{name}-{qubits}"}
+        settings["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/{name}-{qubits}-jax"
         settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         settings["JAX_ENABLE_COMPILATION_CACHE"] = str(has_jax_cache)
-        command = [sys.executable, "-c", _FIRST_CALL, name, "16"]
+        command = [sys.executable, "-c", _FIRST_CALL, name, str(qubits)]
         return float(subprocess.check_output(command, env=os.environ | settings))
 
-    times: dict[str, dict[str, float]] = {name: {} for name in names}
+    times: dict[tuple[str, int], dict[str, float]] = {size: {} for size in sizes}
     with tempfile.TemporaryDirectory() as folder:
         for stage in [
             {"first process s": ("own", True), "by JAX's lowering s": ("jax", False)},
             {"second process s": ("own", False), "with JAX's cache s": ("own", True)},
         ]:
-            jobs = [(name, label, way) for name in names for label, way in stage.items()]
+            jobs = [(size, label, way) for size in sizes for label, way in stage.items()]
             results = cases.in_parallel(lambda job: seconds(job[0], folder, *job[2]), jobs)
-            for (name, label, _), result in zip(jobs, results, strict=True):
-                times[name][label] = result
-    for name in names:
-        yield {"job": "first call", "encoding": name, "qubits": 16, **times[name]}
+            for (size, label, _), result in zip(jobs, results, strict=True):
+                times[size][label] = result
+    for (name, qubits), row in times.items():
+        yield {"job": "first call", "encoding": name, "qubits": qubits, **row}

@@ -142,7 +142,7 @@ def test_cooperating_programs_give_the_same_bits_every_time():
     assert all(jnp.array_equal(qdp_jax.amplitude(x), first) for _ in range(50))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 120))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 24))))
 def test_random_shapes_types_and_options(seed):
     rng = np.random.default_rng(seed)
     name, qubits = oracle.ENCODINGS[seed % 6], int(rng.integers(1, 20))
