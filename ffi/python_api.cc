@@ -10,7 +10,6 @@
 
 #include "exchange.h"
 #include "stats.h"
-#include "tuning.h"
 #include "waiting.h"
 
 #define QDP_EXPORT extern "C" [[gnu::visibility("default")]]
@@ -123,7 +122,5 @@ QDP_EXPORT void qdp_counters(int64_t* out) {
   out[4] = stats.slowest_slice_nanoseconds;
   out[5] = stats.busy_nanoseconds;
 }
-
-QDP_EXPORT int64_t qdp_tune(int which, int64_t value) { return tuning[which].exchange(value); }
 
 }  // namespace qdp

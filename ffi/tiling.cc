@@ -9,8 +9,6 @@
 #include <emmintrin.h>
 #endif
 
-#include "tuning.h"
-
 namespace qdp {
 namespace {
 
@@ -40,8 +38,7 @@ Tiling::Tiling(Source& source)
     : source_(source),
       element_size_(SizeOf(source.type)),
       max_bytes_(source.IsColumnMajor() ? kColumnMajorTileBytes : kTileBytes),
-      streams_(max_bytes_ == kTileBytes && source.bytes() <= kMaxStreamedBytes &&
-               tuning[kStores] != 1),
+      streams_(max_bytes_ == kTileBytes && source.bytes() <= kMaxStreamedBytes),
       rows_per_tile_(std::max<int64_t>(1, max_bytes_ / element_size_ / source.row_size)),
       tiles_per_row_(DivideUp(source.row_size * element_size_, max_bytes_)),
       count_(DivideUp(source.rows, rows_per_tile_) * tiles_per_row_) {}
@@ -59,10 +56,7 @@ void Tiling::Stage(int64_t begin, int64_t end, std::byte* out) const {
   for (int64_t tile = begin, first = First(begin); tile < end; ++tile) {
     const int64_t count = First(tile + 1) - first;
     source_.Stage(first, count, streams_ ? cached : out);
-    if (streams_ && tuning[kStores] == 2)
-      std::memcpy(out, cached, count * element_size_);
-    else if (streams_)
-      StreamOut(out, cached, count * element_size_);
+    if (streams_) StreamOut(out, cached, count * element_size_);
     first += count;
     out += count * element_size_;
   }

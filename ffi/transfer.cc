@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfenv>
+#include <ctime>
 #include <stdexcept>
 #include <utility>
 
@@ -33,6 +34,12 @@ class ScopedExactFloats {
  private:
   std::fenv_t previous_;
 };
+
+int64_t NanosecondsOnCore() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+}
 
 int64_t SlicesPerChunk(int64_t total_bytes, int64_t slice_bytes) {
   const int64_t bytes = std::clamp(total_bytes / kLeastChunks, kMinChunkBytes, kMaxChunkBytes);
@@ -121,10 +128,14 @@ void Transfer::SendSlice(int64_t slice) {
   }
   WaitUntil([&] { return chunk.leased || failed_; });
   if (failed_) return;
+  const int64_t on_core = NanosecondsOnCore();
   const auto started = Clock::now();
   tiling_.Stage(begin, end, chunk.buffer->data + (tiling_.Offset(begin) - offset));
   const int64_t took = std::chrono::nanoseconds(Clock::now() - started).count();
-  staging_nanoseconds_ += took;
+  // Page faults make a slice slow too, but then every thread helps.
+  if (took > kHoldUpNanoseconds && took - (NanosecondsOnCore() - on_core) > kHoldUpNanoseconds) {
+    held_up_ = true;
+  }
   for (int64_t slowest = slowest_nanoseconds_; slowest < took;) {
     slowest_nanoseconds_.compare_exchange_weak(slowest, took);
   }
@@ -142,14 +153,11 @@ void Transfer::FinishSlices() {
   ThrowIfFailed();
 }
 
-// A slice held the transfer up if it took longer than a thread's whole share of the others.
 void Transfer::JudgeThreads() const {
-  const int64_t slowest = slowest_nanoseconds_;
-  const int64_t share = (staging_nanoseconds_ - slowest) / threads_;
   ++stats.transfers;
   stats.threads += threads_;
-  stats.slowest_slice_nanoseconds += slowest;
-  if (slices_ < 2 * threads_ || slowest < share + kHoldUpNanoseconds) return;
+  stats.slowest_slice_nanoseconds += slowest_nanoseconds_;
+  if (!held_up_) return;
   ++stats.hold_ups;
   ReportHoldUp();
 }

@@ -82,7 +82,8 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   std::atomic<size_t> sent_chunks_{0};
   std::atomic<int> senders_{0};
   std::atomic<bool> failed_{false};
-  std::atomic<int64_t> staging_nanoseconds_{0}, slowest_nanoseconds_{0};  // Of the slices.
+  std::atomic<int64_t> slowest_nanoseconds_{0};  // Of the slices.
+  std::atomic<bool> held_up_{false};             // Whether a thread lost its core in mid-slice.
 
   std::mutex mutex_;
   std::condition_variable over_;

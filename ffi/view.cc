@@ -4,8 +4,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "tuning.h"
-
 namespace qdp {
 namespace {
 
@@ -19,26 +17,6 @@ constexpr int64_t kPrefetchBytes = 4096, kCacheLineBytes = 64, kStepBytes = 1024
 
 // A long `memcpy` writes whole cache lines without first reading them, which short steps do not.
 constexpr int64_t kLongCopyBytes = 32 << 10;
-
-void PrefetchStep(const std::byte* from, int64_t way) {
-  if (way <= 1) {
-    for (int64_t line = 0; line < kStepBytes; line += kCacheLineBytes) {
-      __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
-    }
-    if (way == 1) __builtin_prefetch(from + 4 * kPrefetchBytes, 0, 2);
-    return;
-  }
-  // A little of each of the next few pages, so that their addresses are looked up side by side.
-  const int64_t pages = way, window = pages * kPrefetchBytes;
-  const int64_t into = reinterpret_cast<uintptr_t>(from) & (window - 1);
-  const int64_t share = kStepBytes >> __builtin_ctzll(pages);
-  const std::byte* next = from - into + window + into / kStepBytes * share;
-  for (int64_t page = 0; page < window; page += kPrefetchBytes) {
-    for (int64_t line = 0; line < share; line += kCacheLineBytes) {
-      __builtin_prefetch(next + page + line, 0, 2);
-    }
-  }
-}
 
 template <int kSize>
 void Pack(const std::byte* from, int64_t stride, int64_t count, std::byte* to) {
@@ -121,10 +99,11 @@ void View::ReadRun(const std::byte* from, int64_t count, Cast cast, int64_t out_
   const int log_size = __builtin_ctzll(element_size_);
   if (stride == element_size_ && !swapped_) {
     if (count * stride < kPrefetchBytes) return cast(from, out, count);
-    const int64_t way = tuning[kPrefetch];
     const int64_t step = kStepBytes >> log_size;
     for (int64_t done = 0; done < count; done += step, from += kStepBytes) {
-      PrefetchStep(from, way);
+      for (int64_t line = 0; line < kStepBytes; line += kCacheLineBytes) {
+        __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
+      }
       cast(from, out + done * out_size, std::min(step, count - done));
     }
     return;

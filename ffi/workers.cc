@@ -14,7 +14,6 @@
 #include <utility>
 #include <vector>
 
-#include "tuning.h"
 #include "waiting.h"
 
 namespace qdp {
@@ -90,7 +89,6 @@ int MaxThreads() {
 }
 
 int ThreadsToSpare() {
-  if (const int64_t fixed = tuning[kThreads]) return std::min<int64_t>(fixed, MaxThreads());
   return Clock::now() < busy_until.load() ? MaxThreads() * 3 / 4 : MaxThreads();
 }
 

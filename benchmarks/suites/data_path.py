@@ -5,6 +5,7 @@ Each row's "peer / ours" is the peer's time over ours, so more is better.
 
 import concurrent.futures
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -18,12 +19,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import qdp_jax
 from benchmarks.suites.files import check
-from benchmarks.suites.upload import bus_ms, torch_on_gpu
-from benchmarks.timing import back_to_back_ms, wall_ms
+from benchmarks.suites.upload import torch_on_gpu
+from benchmarks.timing import wall_ms
 from qdp_jax._upload import diagnostics
 
 Row = dict[str, Any]
@@ -54,6 +56,16 @@ def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> 
     return {"job": job, "ms": ms, "peer": peer, "peer ms": peer_ms, "peer / ours": lead, **more}
 
 
+def _in_turns_ms(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """The median time of each call. All must be warm."""
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for _, (label, call) in itertools.product(range(rounds), calls.items()):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        times[label].append(1e3 * (time.perf_counter() - start))
+    return {label: statistics.median(ms) for label, ms in times.items()}
+
+
 def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
     numbers = np.arange(len(images))
     encode, rng = jax.jit(qdp_jax.amplitude), np.random.default_rng(0)
@@ -76,7 +88,7 @@ def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
                 for states, labels in itertools.islice(batches, 0, 200, 37):
                     check(np.asarray(states), np.pad(images[labels], [(0, 0), (0, 240)]))
             calls = {"ours": lambda s=loader: epoch(s), "loop": lambda r=rows: epoch(loop(r))}
-            times = back_to_back_ms(calls, 1, rounds, jax.block_until_ready)
+            times = _in_turns_ms(calls, rounds)
             ours, peer = (ms / len(loader) for ms in times.values())
             job = f"Loader on a {platform.upper()}, a batch of 64 × 784 uint8 from {name}"
             first = wall_ms(lambda s=loader: next(iter(s))[0], rounds)
@@ -84,26 +96,29 @@ def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
 
 
 def _uploads(x: np.ndarray) -> Iterator[Row]:
-    job, bus, torch = f"upload, {x.nbytes >> 20} MiB", bus_ms(x), torch_on_gpu()
-    target = torch.from_numpy(x).pin_memory().numpy() if torch else x.copy()
-    if torch:
-        before = diagnostics.counters()
-        ms = _upload_ms(target)
-        if not diagnostics.counters().since(before).unstaged_bytes:
-            raise AssertionError("The pinned array was staged.")
-        yield _row(f"{job}, pinned", ms, "the bus", bus)
-    ms, copy = _upload_ms(x), threaded_copy_ms(x, target)
-    yield _row(f"{job}, pageable", ms, "the bus", bus)
-    yield _row(f"{job}, pageable", ms, "the host's threaded copy", copy)
-
-
-def _upload_ms(x: np.ndarray) -> float:
-    if not np.array_equal(qdp_jax.upload(x), x):
+    """The sides take turns, and the bus is one copy by PyTorch of the array that is pinned."""
+    job, torch = f"upload, {x.nbytes >> 20} MiB", torch_on_gpu()
+    pinned = torch.from_numpy(x).pin_memory() if torch else x.copy()
+    calls = {
+        "pageable": lambda: qdp_jax.upload(x),
+        "pinned": lambda: qdp_jax.upload(np.asarray(pinned)),
+    }
+    before, expected = diagnostics.counters(), jax.device_put(x)
+    if not all(jnp.array_equal(call(), expected) for call in calls.values()):
         raise AssertionError("The upload changed the array.")
-    return wall_ms(lambda: qdp_jax.upload(x), 11)
+    if torch:
+        if diagnostics.counters().since(before).unstaged_bytes != x.nbytes:
+            raise AssertionError("The pinned array was staged.")
+        calls["bus"] = functools.partial(torch.empty_like(pinned, device="cuda").copy_, pinned)
+    times = _in_turns_ms(calls, 11)
+    if torch:
+        yield _row(f"{job}, pinned", times["pinned"], "the bus", times["bus"])
+    yield _row(f"{job}, pageable", times["pageable"], "the bus", times.get("bus"))
+    copy = _threaded_copy_ms(x, np.asarray(pinned))
+    yield _row(f"{job}, pageable", times["pageable"], "the host's threaded copy", copy)
 
 
-def threaded_copy_ms(x: np.ndarray, target: np.ndarray) -> float:
+def _threaded_copy_ms(x: np.ndarray, target: np.ndarray) -> float:
     """`memcpy` from host to host, on all cores or on half, whichever is faster."""
 
     def on(threads: int) -> float:
@@ -133,13 +148,13 @@ def _small_encodes(
     peer = {}
     if mahout:
         check(mahout(batches[0])[::7].cpu().numpy(), batches[0][::7])
-        peer = call_times(mahout, batches, calls // 3)
+        peer = _call_times(mahout, batches, calls // 3)
     check(np.asarray(qdp_jax.encode(batches[0]))[::7], batches[0][::7])
-    more = staging_times(batches, calls) | {"peer mean ms": peer.get("mean ms")}
+    more = _staging_times(batches, calls) | {"peer mean ms": peer.get("mean ms")}
     return _row(job, more.pop("ms"), "Mahout", peer.get("ms"), **more)
 
 
-def call_times(encode: Callable[[np.ndarray], Any], batches: list[np.ndarray], calls: int) -> Row:
+def _call_times(encode: Callable[[np.ndarray], Any], batches: list[np.ndarray], calls: int) -> Row:
     times = []
     for batch in itertools.islice(itertools.cycle(batches), calls + 1):
         start = time.perf_counter()
@@ -148,11 +163,11 @@ def call_times(encode: Callable[[np.ndarray], Any], batches: list[np.ndarray], c
     return {"ms": statistics.median(times[1:]), "mean ms": statistics.mean(times[1:])}
 
 
-def staging_times(batches: list[np.ndarray], calls: int) -> Row:
+def _staging_times(batches: list[np.ndarray], calls: int) -> Row:
     """The time of `encode`, and the means of what its staging threads did."""
-    call_times(qdp_jax.encode, batches, calls // 8 + 1)
+    _call_times(qdp_jax.encode, batches, calls // 8 + 1)
     before = diagnostics.counters()
-    times = call_times(qdp_jax.encode, batches, calls)
+    times = _call_times(qdp_jax.encode, batches, calls)
     counted = diagnostics.counters().since(before)
     return times | {
         "staging ms": counted.busy_nanoseconds / counted.transfers / 1e6,

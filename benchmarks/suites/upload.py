@@ -66,7 +66,7 @@ def _peak(rows: np.ndarray) -> Row:
     return {"job": f"encode, {rows.nbytes >> 20} MiB of float64", "MiB beside the states": extra}
 
 
-def bus_ms(x: np.ndarray) -> float | None:
+def _bus_ms(x: np.ndarray) -> float | None:
     """One copy from pinned memory, by the faster of JAX and PyTorch."""
     if not _on_gpu():
         return None
@@ -85,7 +85,7 @@ def _upload(x: np.ndarray) -> Row:
         raise AssertionError("The upload changed the array.")
     ms = wall_ms(lambda: qdp_jax.upload(x), 15)
     more = {"plain JAX ms": wall_ms(lambda: jax.device_put(x), 3), "GB/s": x.nbytes / ms / 1e6}
-    return _row(f"upload, {x.nbytes >> 20} MiB of float32", ms, "pinned bus", bus_ms(x), **more)
+    return _row(f"upload, {x.nbytes >> 20} MiB of float32", ms, "pinned bus", _bus_ms(x), **more)
 
 
 @jax.jit
