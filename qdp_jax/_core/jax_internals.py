@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import config, dispatch, xla_bridge
+from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
@@ -63,6 +64,14 @@ def uncommitted(array: jax.Array) -> jax.Array:
     """The same memory, as an argument that does not tie a call's results to its device."""
     make: Any = type(array)
     return make(jax.typeof(array), array.sharding, [array], committed=False)
+
+
+def cpu_views(array: jax.Array, parts: int) -> list[jax.Array]:
+    """`jnp.split` of an array on a CPU, with no copy. `device_put` takes four times as long."""
+    views = np.split(np.asarray(array), parts)
+    aval = jax.core.ShapedArray(views[0].shape, array.dtype)
+    sharding, devices, committed = array.sharding, list(array.devices()), array.committed
+    return [pxla.batched_device_put(aval, sharding, [view], devices, committed) for view in views]
 
 
 def has_started() -> bool:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
-from qdp_jax._core import forking, memory
+from qdp_jax._core import forking, jax_internals, memory
 from qdp_jax._core.arrays import default_device
+from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
 from qdp_jax._eager import invalid_rows
 from qdp_jax._eager.invalid_rows import PendingChecks
@@ -21,7 +22,6 @@ from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 _GROUP_BYTES = 16 << 20  # Of rows and states.
 _GROUP_BATCHES = 32
-_CPU_BATCHES = 4  # In one call. Each is compiled by itself, which only long epochs repay.
 
 
 def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
@@ -40,7 +40,7 @@ def start(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Arr
     forking.refuse_child()
     with job.scope(), jax.profiler.TraceAnnotation("qdp_jax.encode"):
         if _shares_host_memory(device):
-            return _start_each(group, batches, job, device)
+            return _start_on_host(group, batches, job, device)
         return _start_together(group, batches, job, device)
 
 
@@ -49,7 +49,10 @@ def checked(states: Sequence[jax.Array], checks: PendingChecks) -> Iterator[jax.
     # Waiting bounds the batches on the device, however far ahead the consumer queues its steps.
     if not checks.pending:
         states[-1].block_until_ready()
-    error = checks.read()
+    yield from _up_to(checks.read(), states)
+
+
+def _up_to(error: InvalidRowError | None, states: Sequence[jax.Array]) -> Iterator[jax.Array]:
     yield from states if error is None else states[: error.row // len(states[0])]
     if error is not None:
         raise error
@@ -85,26 +88,20 @@ def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterat
     return checked(states, checks)
 
 
-def _start_each(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
-    """A CPU needs no upload, and takes a few batches a call."""
+def _start_on_host(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
+    """A CPU needs no upload. Its batches share the group's memory, since a copy costs too much."""
     _keep_freed_pages()
-    together = _CPU_BATCHES if batches >= 4 * _CPU_BATCHES else 1
-    blocks = _filled_up(group, -(-group.batches // together) * together)
+    blocks = _filled_up(group, batches)
     rows = transfer.copied(blocks, job.narrowing, job.row_dtype)
-    calls = rows.reshape(-1, together, group.size, job.width)
-    program = compiled(_encode_each, calls.shape[1:], job, device)
     with slots.eagerly_on(device or default_device()), jax.transfer_guard_host_to_device("allow"):
-        states = [batch for arguments in calls for batch in program(*arguments)]
-
-    def each_checked() -> Iterator[jax.Array]:
-        for first in range(0, group.batches * group.size, group.size):
-            batch = states.pop(0)
-            is_valid = _valid_rows(batch)
-            if job.raises and not is_valid.all():
-                raise invalid_rows.error(job, 0, blocks, first + int(is_valid.argmin()))
-            yield batch
-
-    return each_checked()
+        joint = compiled(_encode, rows.shape, job, device)(rows)
+        states = jax_internals.cpu_views(joint, batches)[: group.batches]
+    # A built-in encoding fills all of an invalid row, so one amplitude tells. To search within the
+    # call would keep XLA from making the states in one pass.
+    (invalid,) = np.nonzero(~np.isfinite(np.asarray(joint)[:, 0]))
+    if job.raises and len(invalid):
+        return _up_to(invalid_rows.error(job, 0, blocks, int(invalid[0])), states)
+    return iter(states)
 
 
 @functools.cache
@@ -113,18 +110,11 @@ def _keep_freed_pages() -> None:
 
     With less, each group's states would go to fresh pages, which takes as long as to encode them.
     """
-    np.empty(_GROUP_BYTES * 3 // 2, np.uint8)
+    np.empty(30 << 20, np.uint8)
 
 
-@memory.raises_memory_error
-def _valid_rows(states: jax.Array) -> np.ndarray:
-    """A built-in encoding fills all of an invalid row, so one amplitude tells."""
-    return np.isfinite(np.asarray(states)[:, 0])
-
-
-def _encode_each(job: Job, device: jax.Device | None, *batches: jax.Array) -> list[jax.Array]:
-    """A CPU encodes them side by side. To split joint states would cost as much as to make them."""
-    return [_committed(job.spec.of_rows(rows), device) for rows in batches]
+def _encode(job: Job, device: jax.Device | None, rows: jax.Array) -> jax.Array:
+    return _committed(job.spec.of_rows(rows), device)
 
 
 def _encode_and_split(

@@ -1,6 +1,8 @@
 """Groups of small batches, copies, files that are replaced, and Ctrl-C."""
 
 import copy
+import gc
+import itertools
 import os
 import pickle
 import threading
@@ -104,6 +106,21 @@ def test_a_file_replaced_while_rows_are_picked_is_an_error(tmp_path):
     with pytest.raises(ValueError, match=r"c\.npy: it has changed"):
         seen.extend(batches)
     rows_of(seen, x)
+
+
+def test_a_batch_outlives_its_group_and_can_be_donated(each_way):
+    first, second = itertools.islice(Loader(X, batch_size=8), 2)
+    gc.collect()
+    doubled = jax.jit(lambda states: 2 * states, donate_argnums=0)(first)
+    list(Loader(-X, batch_size=8))
+    assert_allclose(doubled, 2 * unit_rows(X[:8]), atol=1e-6)
+    assert_allclose(second, unit_rows(X[8:16]), atol=1e-6)
+
+
+def test_grouped_batches_keep_double_precision(each_way):
+    with jax.enable_x64(True):
+        loader = Loader(X[:100], batch_size=10, dtype="complex128")
+    assert_allclose(np.concatenate(list(loader)), unit_rows(X[:100]), atol=1e-14)
 
 
 def test_a_state_may_hold_numpy_and_jax_scalars():

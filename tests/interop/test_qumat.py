@@ -166,6 +166,11 @@ def test_a_result_copies_itself_to_the_host_on_request():
     assert oracle.error(states, oracle.amplitude(X)) < 1e-12
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy shares only the host's memory")
+def test_numpy_gets_a_read_only_result():
+    assert not np.from_dlpack(QdpEngine().encode(X, 2)).flags.writeable
+
+
 def test_backends():
     on_gpu = jax.default_backend() == "gpu"
     probes = {"cuda": qumat_qdp.is_cuda_available(), "amd": qumat_qdp.is_triton_amd_available()}
