@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import config, dispatch, xla_bridge
+from jax._src.interpreters import mlir as private_mlir
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 
 def require_devices_when_lowering(primitive: Primitive) -> None:
@@ -45,6 +47,31 @@ def with_concrete_mesh(ctx: Any) -> Any:
     concrete = jax.sharding.Mesh(devices, mesh.axis_names, mesh.axis_types)
     context = dataclasses.replace(module.axis_context, mesh=concrete)
     return ctx.replace(module_context=module.replace(axis_context=context))
+
+
+def without_tracebacks(function: Callable[..., Sequence[jax.Array]]) -> Callable[..., Any]:
+    """The function of arrays, lowered with no Python stack in its operations' locations.
+
+    XLA reads the stack frame numbers of a partitioned function as those of the caller's module.
+    That can make a frame its own ancestor, and then compiling never ends.
+    """
+
+    def call(*operands: jax.Array) -> Any:
+        return _untraced_p.bind(*operands, traced=jax.make_jaxpr(function)(*operands))
+
+    return call
+
+
+def _lower_untraced(ctx: Any, *values: Any, traced: Any) -> Any:
+    with config.traceback_in_locations_limit(0):
+        module = ctx.module_context.replace(traceback_caches=private_mlir.TracebackCaches())
+    return mlir.lower_fun(jaxpr_as_fun(traced))(ctx.replace(module_context=module), *values)
+
+
+_untraced_p = Primitive("qdp_without_tracebacks")
+_untraced_p.multiple_results = True
+_untraced_p.def_abstract_eval(lambda *operands, traced: traced.out_avals)
+mlir.register_lowering(_untraced_p, _lower_untraced)
 
 
 @contextlib.contextmanager

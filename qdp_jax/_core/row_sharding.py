@@ -14,6 +14,8 @@ from jax.experimental.custom_partitioning import (
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from qdp_jax._core.jax_internals import without_tracebacks
+
 # From an operation's operands to a list of its results.
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -62,7 +64,7 @@ def _with_sums(roles: Roles, local: Function, spec: P) -> Function:
 
 def partitioned(roles: Roles, local: Function, ranks: Sequence[int]) -> Function:
     """XLA cannot split a custom call by itself: it would gather every row on every device."""
-    has_sums = any(roles.sums_into)
+    has_sums, on_shard = any(roles.sums_into), without_tracebacks(local)
 
     def partition(mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         leader = operands[0] if has_sums else results[0]
@@ -74,13 +76,13 @@ def partitioned(roles: Roles, local: Function, ranks: Sequence[int]) -> Function
                 and leader.sharding.shard_shape(leader.shape)[-1] == leader.shape[-1]
             )
             rows = leader.sharding if keeps_rows and not has_sums else whole
-            return mesh, local, *roles.placed(rows, whole, len(ranks))[::-1]
+            return mesh, on_shard, *roles.placed(rows, whole, len(ranks))[::-1]
         spec = row_spec(leader.sharding, ranks[0])
         if has_sums and not _divides(leader):
             # XLA would pad the shards, and the padding must not be summed.
             spec = P()
         shardings = roles.placed(NamedSharding(mesh, spec), NamedSharding(mesh, P()), len(ranks))
-        return mesh, _with_sums(roles, local, spec), *shardings[::-1]
+        return mesh, _with_sums(roles, on_shard, spec), *shardings[::-1]
 
     batch = [f"b{axis}" for axis in range(ranks[0] - 1)]
     factors = [
