@@ -5,6 +5,7 @@ from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._circuits.readout import bloch_vectors, expectation, probabilities, sample
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager.api import encode, estimate_memory
+from qdp_jax._encodings import registry as _registry
 from qdp_jax._encodings.api import (
     amplitude,
     angle,
@@ -19,6 +20,7 @@ from qdp_jax._interop.tensors_out import to_torch
 from qdp_jax._loader import Loader
 from qdp_jax._readers import TextFormat, read
 from qdp_jax._similarity.fidelity import fidelity_kernel
+from qdp_jax._translation import qiskit_circuits as _qiskit_circuits
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import UploadStats, upload_stats
@@ -53,5 +55,6 @@ __all__ = [
     "upload_stats",
 ]
 
+_registry.CONVERTERS.append(_qiskit_circuits.as_encoding)
 _released.publish(globals())
 _released.add_old_modules(globals())

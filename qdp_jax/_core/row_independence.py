@@ -22,11 +22,11 @@ _SAFE = """
     reduce_prod reduce_sum rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan
     tanh transpose unstack xor
-""".split()  # noqa: SIM905
+""".split()
 # These only run the jaxprs that they hold.
 _CALLS = """
     checkpoint closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan while
-""".split()  # noqa: SIM905
+""".split()
 _SHAPES = "limit_indices", "new_sizes", "shape", "slice_sizes"
 _DERIVATIVE_RULES = "bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees"
 

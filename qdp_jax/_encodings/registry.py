@@ -21,6 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The encoders that can be asked for by name.
 NAMED: dict[str, Callable[..., jax.Array]] = {}
 _registered: dict[Callable[..., Any], tuple[Callable[..., Encoding], inspect.Signature]] = {}
+# Each gives the encoding that another tool's object stands for, or None for any other argument.
+CONVERTERS: list[Callable[[Any], Encoding | None]] = []
 _SHARED_KEYWORDS = "dtype", "invalid", "implementation", "out_sharding"
 _IMMUTABLE = {bool, int, float, str, type, type(None)}
 
@@ -63,6 +65,9 @@ def resolve(encoding: EncodingLike, num_qubits: int | None) -> Spec:
     """The spec of a name, of an encoder or preset (bare or in a partial), or of any function."""
     if isinstance(encoding, str):
         return resolve_name(encoding, checks.optional_qubits(num_qubits))
+    for convert in CONVERTERS:
+        if (converted := convert(encoding)) is not None:
+            return EncoderSpec(converted)
     if not callable(encoding):
         raise TypeError(f"`encoding` must be a name or a function, got {encoding!r}.")
     num_qubits, function = checks.optional_qubits(num_qubits), encoding

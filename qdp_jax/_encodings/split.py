@@ -31,6 +31,8 @@ def split_states(
     op: EncodeOp, rows: jax.Array, sharding: NamedSharding, axes: tuple[str, ...]
 ) -> jax.Array:
     mesh, encoding = sharding.mesh, op.encoding
+    if not isinstance(encoding, Normalise | Product | Diagonal):
+        raise ValueError(f"States of {encoding.name} cannot be split. Shard the batch instead.")
     devices = math.prod(mesh.shape[axis] for axis in axes)
     bits = ceil_log2(devices)
     exchanges = isinstance(encoding, Diagonal) and "H" in encoding.steps

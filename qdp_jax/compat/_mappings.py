@@ -108,6 +108,7 @@ class ZFeatureMap(Product):
     name = "z_feature_map"
 
     reps: int = 2
+    alpha: float = 2.0
 
     @property
     def needs_64_bits(self) -> bool:
@@ -116,13 +117,14 @@ class ZFeatureMap(Product):
 
     def qubit(self, row: Row, k: Any) -> Qubit:
         x = row[k]
-        root = Pair(jnp.cos(x), jnp.sin(x))
+        half = x if self.alpha == 2 else x * (self.alpha / 2)
+        root = Pair(jnp.cos(half), jnp.sin(half))
         gate, size = root.times(root), math.sqrt(0.5)
         zero, one = Pair(jnp.full_like(x, size)), gate.scaled(size)
         for _ in range(self.reps - 1):
             plus, minus = zero.plus(one), zero.plus(one.scaled(-1))
             zero, one = plus.scaled(size), minus.scaled(size).times(gate)
-        return zero, one, is_finite(x)
+        return zero, one, is_finite(half)
 
 
 @dataclasses.dataclass(frozen=True)

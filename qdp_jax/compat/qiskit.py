@@ -1,83 +1,149 @@
-"""Qiskit's feature maps as states, global phase and qubit order included.
+"""Qiskit's circuits, and its feature maps as states, global phase and qubit order included.
 
-Qubit 0 is the lowest bit. Keywords that Qiskit lacks are `qdp_jax.amplitude`'s.
+Qubit 0 is the lowest bit. The feature maps do not need Qiskit.
 """
 
-import math
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from qdp_jax._core import checks
 from qdp_jax._encodings.api import Implementation, Invalid, OutSharding
-from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.registry import register_encoder
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax.compat import _mappings
+from qdp_jax._translation.qiskit_circuits import from_circuit
+from qdp_jax.compat import _mappings, _pauli_map
 
-__all__ = ["raw_feature_vector", "z_feature_map", "zz_feature_map"]
+__all__ = [
+    "from_circuit",
+    "pauli_feature_map",
+    "raw_feature_vector",
+    "z_feature_map",
+    "zz_feature_map",
+]
 
-# The gates commute, so layouts that differ only in their order make the same state.
-_LAYOUTS = {
-    "full": "full",
-    "linear": "linear",
-    "reverse_linear": "linear",
-    "pairwise": "linear",
-    "circular": "circular",
-    "sca": "circular",
-}
-
-
-def _z_feature_map(reps: int) -> Encoding:
-    return _mappings.ZFeatureMap(reps=checks.whole_number("reps", reps, 1))
+Layout = str | Iterable[Iterable[int]] | Mapping[int, Iterable[Iterable[int]]]
+Entanglement = Layout | Callable[[int], Layout]
+DataMap = Callable[[list[Any]], Any] | None
 
 
-@register_encoder(_z_feature_map)
+@register_encoder(_pauli_map.describe)
+def pauli_feature_map(
+    x: ArrayLike,
+    *,
+    reps: int = 2,
+    entanglement: Entanglement = "full",
+    alpha: float = 2.0,
+    paulis: Sequence[str] | None = None,
+    data_map_func: DataMap = None,
+    dtype: DTypeLike | None = None,
+    invalid: Invalid = "nan",
+    implementation: Implementation = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
+    """The state of `qiskit.circuit.library.pauli_feature_map`.
+
+    Each repeat is a Hadamard on every qubit, and then exp(i α φ (1 − P) / 2) for each Pauli P on
+    each block of qubits, where φ is a function of the block's features.
+
+    Args:
+        x: Real features, (..., n).
+        reps: The number of repeats, at least 1.
+        entanglement: The blocks. One of "full", "linear", "reverse_linear", "pairwise", "circular"
+            and "sca"; a dict from a Pauli's length to its blocks; a list of pairs, which also
+            stands for every single qubit; or a function from a repeat's number to any of these.
+        alpha: α.
+        paulis: Strings of I, X, Y and Z, whose last letter is on a block's first qubit. By default
+            "Z" and "ZZ".
+        data_map_func: φ. As in Qiskit, it gets a list of symbols, and may use arithmetic and
+            NumPy's functions on them. By default x for one feature, and Π (π − x_k) for more.
+        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        ValueError: If an option is out of range, or names a qubit that the rows do not make.
+
+    Example:
+        >>> from qdp_jax.compat.qiskit import pauli_feature_map
+        >>> state = pauli_feature_map([0.3, 0.0], reps=1, paulis=["Y"])
+        >>> print(f"{abs(state[0]) ** 2:.4f}")
+        0.3912
+    """
+    encoding = _pauli_map.describe(reps, entanglement, alpha, paulis, data_map_func)
+    return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+@register_encoder(functools.partial(_pauli_map.describe, paulis=["Z"]))
 def z_feature_map(
     x: ArrayLike,
     *,
     reps: int = 2,
+    entanglement: Entanglement = "full",
+    alpha: float = 2.0,
+    data_map_func: DataMap = None,
     dtype: DTypeLike | None = None,
     invalid: Invalid = "nan",
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qiskit.circuit.library.z_feature_map`: qubit k is (P(2 x_k) H)^reps |0⟩."""
-    encoding = _z_feature_map(reps)
+    """The state of `qiskit.circuit.library.z_feature_map`: qubit k is (P(α x_k) H)^reps |0⟩.
+
+    Args:
+        x: Real features, (..., n).
+        reps: As for `pauli_feature_map`, like `entanglement`, `alpha` and `data_map_func`.
+        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        ValueError: If an option is out of range, or names a qubit that the rows do not make.
+
+    Example:
+        >>> from qdp_jax.compat.qiskit import z_feature_map
+        >>> print(f"{abs(z_feature_map([0.3])[0]) ** 2:.4f}")
+        0.9127
+    """
+    encoding = _pauli_map.describe(reps, entanglement, alpha, ["Z"], data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-def _zz_feature_map(
-    reps: int, entanglement: str | Iterable[Iterable[int]], alpha: float
-) -> Encoding:
-    if not math.isfinite(alpha):
-        raise ValueError(f"`alpha` must be finite, got {alpha}.")
-    return _mappings.ZzFeatureMap(
-        repeats=checks.whole_number("reps", reps, 1),
-        entanglement=(
-            _LAYOUTS[checks.one_of("entanglement", entanglement, tuple(_LAYOUTS))]
-            if isinstance(entanglement, str)
-            else _mappings.checked_pairs("entanglement", entanglement)
-        ),
-        alpha=float(alpha),
-    )
-
-
-@register_encoder(_zz_feature_map)
+@register_encoder(functools.partial(_pauli_map.describe, paulis=None))
 def zz_feature_map(
     x: ArrayLike,
     *,
     reps: int = 2,
-    entanglement: str | Iterable[Iterable[int]] = "full",
+    entanglement: Entanglement = "full",
     alpha: float = 2.0,
+    data_map_func: DataMap = None,
     dtype: DTypeLike | None = None,
     invalid: Invalid = "nan",
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`qiskit.circuit.library.zz_feature_map`. `entanglement` is a layout's name, or pairs."""
-    encoding = _zz_feature_map(reps, entanglement, alpha)
+    """The state of `qiskit.circuit.library.zz_feature_map`: the Pauli map of Z and ZZ.
+
+    Args:
+        x: Real features, (..., n).
+        reps: As for `pauli_feature_map`, like `entanglement`, `alpha` and `data_map_func`.
+        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        ValueError: If an option is out of range, or names a qubit that the rows do not make.
+
+    Example:
+        >>> from qdp_jax.compat.qiskit import zz_feature_map
+        >>> zz_feature_map([[0.1, 0.2, 0.3]], entanglement="linear").shape
+        (1, 8)
+    """
+    encoding = _pauli_map.describe(reps, entanglement, alpha, None, data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 

@@ -1,12 +1,21 @@
+import importlib
 import os
 import pathlib
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
 each_place = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def peer(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pytest.importorskip(name.partition(".")[0])
+        return importlib.import_module(name)
 
 
 def python(*arguments, cwd=None, **variables):

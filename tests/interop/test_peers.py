@@ -1,8 +1,6 @@
 """The presets against the installed PennyLane, Qiskit and TensorCircuit."""
 
 import functools
-import importlib
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +10,12 @@ import pytest
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
 from tests import oracle
+from tests.interop.common import peer
 
 pytestmark = [
-    pytest.mark.usefixtures("x64"),
+    pytest.mark.usefixtures("x64", "peers_broadcast"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _peers_broadcast():
-    with jax.numpy_rank_promotion("allow"):
-        yield
-
-
-def peer(name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pytest.importorskip(name.partition(".")[0])
-        return importlib.import_module(name)
 
 
 def features(*shape, seed=0):

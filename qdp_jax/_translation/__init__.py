@@ -1,0 +1,1 @@
+"""Other tools' circuits, gate by gate, as `Circuit`s that take few calls to build."""

@@ -1,0 +1,82 @@
+"""A circuit whose angles are formulas of a row, and the same as an encoding."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits.circuit import Circuit
+from qdp_jax._core.narrowing import Narrowing
+from qdp_jax._encodings.families.base import EncodeOp, Encoding
+from qdp_jax._translation.expressions import Expression, evaluate
+from qdp_jax._translation.layers import GLOBAL_PHASE, Layer, Layers
+from qdp_jax.pallas_kernels.backend.target import Target
+
+
+class Builder(Layers):
+    """Takes angles that are numbers or `Expression`s."""
+
+    def gate(self, name: str, wires: Any, angle: Any = None) -> None:
+        formula = None if angle is None else Expression.of(angle)
+        self.add(name, wires, formula, None if formula is None else formula.form)
+
+    def circuit(self, num_qubits: int, num_parameters: int) -> "ParametrisedCircuit":
+        layers = tuple((layer, tuple(angles)) for layer, angles in self.finished())
+        return ParametrisedCircuit(num_qubits, num_parameters, layers)
+
+
+@dataclasses.dataclass(frozen=True)
+class ParametrisedCircuit:
+    num_qubits: int
+    num_parameters: int
+    layers: tuple[tuple[Layer, tuple[Expression, ...]], ...]
+
+    def bound(self, rows: jax.Array, **options: Any) -> Circuit:
+        """The circuit of (..., P) floats, with `Circuit`'s options."""
+        circuit, is_batched = Circuit(self.num_qubits, **options), False
+        for layer, formulas in self.layers:
+            angles = evaluate(formulas, rows).real if formulas else None
+            circuit = layer.after(circuit, angles)
+            is_batched |= angles is not None and angles.ndim == rows.ndim
+        if is_batched:
+            return circuit
+        # No gate has taken the batch axes and the type from the rows.
+        nothing = jnp.zeros((*rows.shape[:-1], 1), rows.dtype)
+        return Layer(GLOBAL_PHASE, ((),)).after(circuit, nothing)
+
+
+@dataclasses.dataclass(frozen=True)
+class CircuitEncoding(Encoding):
+    """The state that a circuit makes from |0⟩."""
+
+    @abc.abstractmethod
+    def circuit(self, width: int) -> ParametrisedCircuit:
+        """The circuit for rows of this width. Raises if there is none."""
+
+    @property
+    def narrowing(self) -> Narrowing:
+        return Narrowing.CAST
+
+    def qubits(self, width: int) -> int:
+        return self.circuit(width).num_qubits
+
+    def scratch_bytes(self, op: EncodeOp) -> int:
+        return op.dtype.itemsize << op.qubits
+
+    def xla(self, x: jax.Array, op: EncodeOp) -> jax.Array:
+        x = x.astype(op.working_dtype(x))
+        valid = jnp.isfinite(x).all(1, keepdims=True)
+        # The circuit is an operation of its own, which picks its kernels by `implementation`.
+        circuit = self.circuit(x.shape[1]).bound(
+            jnp.where(valid, x, np.ones((), x.dtype)),
+            dtype=op.dtype,
+            invalid=op.invalid,
+            implementation=op.implementation,
+        )
+        return op.masked(valid, circuit.state())
+
+    def pallas(self, target: Target, x: jax.Array, op: EncodeOp) -> jax.Array:
+        return self.xla(x, op)
