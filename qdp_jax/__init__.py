@@ -20,6 +20,7 @@ from qdp_jax._interop.tensors_out import to_torch
 from qdp_jax._loader import Loader
 from qdp_jax._readers import TextFormat, read
 from qdp_jax._similarity.fidelity import fidelity_kernel
+from qdp_jax._similarity.projected import projected_kernel
 from qdp_jax._translation import qiskit_circuits as _qiskit_circuits
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
@@ -48,6 +49,7 @@ __all__ = [
     "phase",
     "probabilities",
     "product_state",
+    "projected_kernel",
     "read",
     "sample",
     "to_torch",

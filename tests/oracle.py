@@ -134,3 +134,13 @@ def zz_feature_map(x, reps=2):
     first, second = np.triu_indices(x.shape[-1], 1)
     weights = 2 * (np.pi - x[..., first]) * (np.pi - x[..., second])
     return _parity_circuit(2 * x, weights, repeats=reps)
+
+
+def bloch_vectors(states):
+    """(rows, n, 3), from each qubit's reduced density matrix."""
+    paulis = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+    cubes = [
+        np.reshape(states, (len(states), -1, 2, 1 << k))
+        for k in range(np.shape(states)[1].bit_length() - 1)
+    ]
+    return np.stack([np.einsum("rhal,pab,rhbl->rp", c.conj(), paulis, c).real for c in cubes], 1)

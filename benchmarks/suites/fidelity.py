@@ -12,7 +12,7 @@ import numpy as np
 
 import qdp_jax
 from benchmarks import cases, plain
-from benchmarks.timing import wall_ms
+from benchmarks.timing import back_to_back_ms, wall_ms
 from qdp_jax.compat.qiskit import zz_feature_map
 
 BOUND = 3e-5
@@ -22,6 +22,7 @@ def run(quick: bool) -> Iterator[cases.Row]:
     if quick or jax.default_backend() == "gpu":
         qubits, count = (4, 16) if quick else (16, 4096)
         jobs = [(name, qubits, count, None) for name in ("angle", "phase", "iqp_z", "iqp")]
+        jobs += [("amplitude", size, count, None) for size in ((3,) if quick else (6, 12))]
         jobs.append(("iqp", 6, 16, 1 << 17) if quick else ("iqp", 20, 2048, 4 << 30))
         for job in cases.in_parallel(lambda job: _prepared(*job), jobs):
             yield job()
@@ -52,18 +53,26 @@ def _prepared(name: str, qubits: int, count: int, limit: int | None) -> Callable
         compiled = jax.jit(function).lower(*arguments).compile()
         calls[who] = functools.partial(compiled, *arguments)
         temporaries[who] = compiled.memory_analysis().temp_size_in_bytes
-        entries = np.asarray(calls[who]())[np.ix_(chosen, chosen)].reshape(-1, 1)
+        matrix = np.asarray(calls[who]())
+        if who == "symmetric" and not np.array_equal(matrix, matrix.T):
+            raise AssertionError(f"The matrix of {name} is not symmetric.")
+        entries = matrix[np.ix_(chosen, chosen)].reshape(-1, 1)
         wanted = np.abs(a.conj() @ other.T).reshape(-1, 1) ** 2
         errors[who] = cases.check(
             f"{who}, {name}", entries, wanted, 1e-2 if who == "plain" else BOUND
         )
 
     def row() -> cases.Row:
-        times = {who: wall_ms(call, 1 if limit else 3) for who, call in calls.items()}
-        slowest = max(ms for who, ms in times.items() if who != "plain")
+        own = {who: call for who, call in calls.items() if who != "plain"}
+        repeats = (1, 1) if limit else (2, 3) if name == "iqp" else (20, 5)
+        times = back_to_back_ms(own, *repeats, jax.block_until_ready)
+        slowest = max(times.values())
+        if "plain" in calls:
+            times["plain"] = wall_ms(calls["plain"], 3)
         return {
             "job": f"{name}, {count} rows, {qubits} qubits",
             **{f"{who} ms": ms for who, ms in times.items()},
+            "symmetric / two sets": None if limit else times["symmetric"] / times["two sets"],
             "plain / ours": times["plain"] / slowest if "plain" in times else None,
             "error": max(error for who, error in errors.items() if who != "plain"),
             "plain error": errors.get("plain"),

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import warnings
 
 import jax
 import numpy as np
@@ -50,8 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     with (
         jax.enable_x64(dtype == np.float64),
+        # A warning would number the rows of a strip. `_check` numbers those of the file.
+        warnings.catch_warnings(),
         output.replacing(arguments.output, len(x) * len(y) * dtype.itemsize, names) as file,
     ):
+        warnings.filterwarnings("ignore", r"Row \d+ of `[xy]` has no valid state")
         output.write_header(file, (len(x), len(y)), dtype)
         for top in range(0, len(x), height):
             against = None if y is x and height >= len(x) else y

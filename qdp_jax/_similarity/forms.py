@@ -1,28 +1,49 @@
-"""What stands for a row's state in a fidelity, for each family, and how two of them combine."""
+"""What stands for a row's state, for each family: how two of them combine, and how one is read."""
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
+from qdp_jax._circuits.circuit import Circuit
+from qdp_jax._circuits.readout import bloch_vectors, expectation
 from qdp_jax._core import checks
 from qdp_jax._core.backends import IMPLEMENTATIONS
-from qdp_jax._encodings.families.base import EncodeOp
+from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax._encodings.families.diagonal import Diagonal
 from qdp_jax._encodings.families.normalise import Normalise
 from qdp_jax._encodings.families.product import Product
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax._similarity.overlaps import squared_overlaps
+from qdp_jax._similarity.one_layer import one_layer_vectors
+from qdp_jax._similarity.overlaps import squared_overlaps, squared_own_overlaps
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Qubits whose factors XLA multiplies in one pass over a block.
 _GROUP = 16
+# What is further from 1 than this is no rounding error: the encoding has not made a state.
+ROUNDING = 1e-3
+
+
+class Observables(NamedTuple):
+    """Sums of weighted Pauli strings, and the `order` that their wires are in."""
+
+    sums: tuple[tuple[tuple[str, float], ...], ...]
+    order: str
+
+
+@jax.custom_jvp
+def corrected(value: jax.Array, exact: jax.Array) -> jax.Array:
+    """`exact`, with the derivatives of `value`, which differs from it only by rounding."""
+    return exact
+
+
+corrected.defjvp(lambda primals, tangents: (corrected(*primals), tangents[0]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +64,19 @@ class Form(abc.ABC):
     def entry_size(self, backward: bool) -> int:
         return 16
 
-    def block(self, a: jax.Array, b: jax.Array, target: Target | None) -> jax.Array:
-        return squared_overlaps(a, b, target)
+    def block(self, a: jax.Array, b: jax.Array | None, target: Target | None) -> jax.Array:
+        """The entries for two sets of features. For `a` alone, they are exactly symmetric."""
+        block = squared_own_overlaps(a, target) if b is None else squared_overlaps(a, b, target)
+        return corrected(block, jnp.where(block < 1 + ROUNDING, jnp.minimum(block, 1), block))
+
+    def readings(self, features: jax.Array, observables: Observables | None) -> jax.Array:
+        """The expectations of features that are states; by default X0, Y0, Z0, X1, …."""
+        order = "little" if observables is None else observables.order
+        options: Any = {"order": order, "implementation": self.implementation}
+        circuit = Circuit(self.qubits, initial=features, **options)
+        if observables is None:
+            return bloch_vectors(circuit).reshape(len(features), -1)
+        return expectation(circuit, [*map(dict, observables.sums)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,24 +117,86 @@ class _BlochVectors(Form):
     def entry_size(self, backward: bool) -> int:
         return 6 * _GROUP + self.qubits // _GROUP if backward else 8
 
-    def block(self, a: jax.Array, b: jax.Array, target: Target | None) -> jax.Array:
-        size = min(self.qubits, _GROUP)
+    def block(self, a: jax.Array, b: jax.Array | None, target: Target | None) -> jax.Array:
+        total = _over_qubits(lambda total, distance: total * (1 - distance), 1, a, b)
+        return corrected(total, jnp.clip(total, 0, 1))
 
-        def grouped(vectors: jax.Array) -> jax.Array:
-            padded = jnp.pad(vectors, ((0, 0), (0, -self.qubits % size), (0, 0)))
-            return padded.transpose(1, 2, 0).reshape(-1, size, vectors.shape[2], len(vectors))
+    def readings(self, features: jax.Array, observables: Observables | None) -> jax.Array:
+        x, z, *y = jnp.unstack(2 * features, axis=2)
+        return jnp.stack([x, *(y or [jnp.zeros_like(x)]), z], 2).reshape(len(x), -1)
 
-        @jax.checkpoint
-        def include(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            for r, s in zip(*group, strict=True):
-                distance = sum(jnp.square(u[:, None] - v[None]) for u, v in zip(r, s, strict=True))
-                total *= 1 - distance
-            return total, None
 
-        ones = jnp.ones((len(a), len(b)), self.real)
-        total, _ = jax.lax.scan(include, ones, (grouped(a), grouped(b)))
-        # Rounding can leave it just below 0, where a plain maximum would spoil second derivatives.
-        return total - jax.lax.stop_gradient(jnp.minimum(total, 0))
+@dataclasses.dataclass(frozen=True)
+class Distances(Form):
+    """The squared distances between rows of Bloch coordinates, which are NaN if invalid.
+
+    They are summed from differences, since |r|² + |s|² − 2 r·s would lose the small ones.
+    """
+
+    def features(self, rows: jax.Array, *constants: jax.Array) -> tuple[jax.Array, jax.Array]:
+        valid = jnp.isfinite(rows).all(1, keepdims=True)
+        return jnp.where(valid, rows, 0).reshape(len(rows), -1, 3), valid
+
+    row_size, entry_size = _BlochVectors.row_size, _BlochVectors.entry_size  # type: ignore[assignment]
+
+    def block(self, a: jax.Array, b: jax.Array | None, target: Target | None) -> jax.Array:
+        return _over_qubits(jnp.add, 0, a, b)
+
+
+def _over_qubits(combine: Any, start: float, a: jax.Array, b: jax.Array | None) -> jax.Array:
+    """Folds each qubit's squared distances, between (rows, qubits, axes) vectors, into a total."""
+    qubits = a.shape[1]
+    size = min(qubits, _GROUP)
+
+    def grouped(vectors: jax.Array) -> jax.Array:
+        padded = jnp.pad(vectors, ((0, 0), (0, -qubits % size), (0, 0)))
+        groups = padded.transpose(1, 2, 0).reshape(-1, size, vectors.shape[2], len(vectors))
+        # Or XLA may compute the vectors again for each entry, and round the two sides differently.
+        return jax.lax.optimization_barrier(groups)
+
+    @jax.checkpoint
+    def include(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        for r, s in zip(*group, strict=True):
+            distance = sum(jnp.square(u[:, None] - v[None]) for u, v in zip(r, s, strict=True))
+            total = combine(total, distance)
+        return total, None
+
+    left = grouped(a)
+    right = left if b is None else grouped(b)
+    first = jnp.full((left.shape[-1], right.shape[-1]), start, a.dtype)
+    return jax.lax.scan(include, first, (left, right))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneLayer(Form):
+    """The Bloch vectors of one layer of phases. They give no fidelity."""
+
+    encoding: Diagonal
+
+    def features(self, rows: jax.Array, *constants: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = rows.astype(_working(self, rows))
+        valid = self.encoding.is_valid(rows).all(1, keepdims=True)
+        return one_layer_vectors(self.encoding, self.real, jnp.where(valid, rows, 0)), valid
+
+    def row_size(self, backward: bool) -> int:
+        return 64 * self.qubits**2
+
+    def readings(self, features: jax.Array, observables: Observables | None) -> jax.Array:
+        return features.reshape(len(features), -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _States(Form):
+    encoding: Encoding
+
+    def features(self, rows: jax.Array, *constants: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dtype = np.result_type(self.real, np.complex64)
+        states = EncodeOp(self.encoding, self.qubits, dtype, "nan", self.implementation)(rows)
+        valid = jnp.isfinite(states[:, :1])
+        return jnp.where(valid, states, 0), valid
+
+    def row_size(self, backward: bool) -> int:
+        return (24 if backward else 12) << self.qubits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,20 +233,38 @@ def _working(form: Form, rows: jax.Array) -> np.dtype:
     return np.dtype(np.float64) if checks.is_wide(rows.dtype) else form.real
 
 
-def of_encoding(spec: EncoderSpec, x: jax.Array) -> Form:
-    encoding, qubits = spec.encoding, spec.qubits(x.shape[1], x.dtype)
-    is_padded = isinstance(encoding, Normalise) and encoding.pad != 0
-    if isinstance(encoding, Diagonal) or is_padded or qubits < 1:
+def _common(spec: EncoderSpec, x: jax.Array, builds_states: bool) -> tuple[int, np.dtype, Any]:
+    qubits = spec.qubits(x.shape[1], x.dtype)
+    if builds_states or qubits < 1:
         checks.qubit_count(qubits)
     implementation = checks.one_of("implementation", spec.implementation, IMPLEMENTATIONS)
-    common = qubits, jnp.finfo(spec.dtype).dtype, implementation
+    return qubits, jnp.finfo(spec.dtype).dtype, implementation
+
+
+def for_overlaps(spec: EncoderSpec, x: jax.Array) -> Form:
+    encoding = spec.encoding
     if isinstance(encoding, Normalise):
-        return _UnitRows(*common, encoding, 1 << qubits if is_padded else x.shape[1])
-    if isinstance(encoding, Product):
-        return _BlochVectors(*common, encoding)
-    assert isinstance(encoding, Diagonal)
-    # Both states would end in the same Hadamard layer, which cancels in their overlap.
-    return _DiagonalStates(*common, dataclasses.replace(encoding, final_hadamard=False))
+        common = _common(spec, x, builds_states=encoding.pad != 0)
+        return _UnitRows(*common, encoding, 1 << common[0] if encoding.pad != 0 else x.shape[1])
+    if isinstance(encoding, Diagonal):
+        # Both states would end in the same Hadamard layer, which cancels in their overlap.
+        spec = spec.replace(encoding=dataclasses.replace(encoding, final_hadamard=False))
+    return for_bloch_vectors(spec, x) if isinstance(encoding, Product) else of_states(spec, x)
+
+
+def for_bloch_vectors(spec: EncoderSpec, x: jax.Array) -> Form:
+    if isinstance(encoding := spec.encoding, Product):
+        return _BlochVectors(*_common(spec, x, builds_states=False), encoding)
+    if isinstance(encoding, Diagonal) and encoding.repeats == 1:
+        return _OneLayer(*_common(spec, x, builds_states=False), encoding)
+    return of_states(spec, x)
+
+
+def of_states(spec: EncoderSpec, x: jax.Array) -> Form:
+    common = _common(spec, x, builds_states=True)
+    if isinstance(spec.encoding, Diagonal):
+        return _DiagonalStates(*common, spec.encoding)
+    return _States(*common, spec.encoding)
 
 
 def of_function(

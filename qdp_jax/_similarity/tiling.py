@@ -1,4 +1,4 @@
-"""Fills a fidelity matrix a tile at a time, so that memory stays within a budget."""
+"""Fills a matrix a tile at a time, so that memory stays within a budget."""
 
 import dataclasses
 import math
@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._core.primitive import Kernel, RowOp
-from qdp_jax._similarity.forms import Form
+from qdp_jax._similarity.forms import Form, Observables
 from qdp_jax.pallas_kernels.backend.target import Target
-
-# Symmetry is worth smaller tiles only down to the size that still fills the matrix units.
-_LEAST_HALF = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class Fidelities(RowOp):
+class Pairwise(RowOp):
     """From rows x, all of y and the encoding's constants, to the matrix's rows."""
 
     form: Form
@@ -36,7 +33,7 @@ class Fidelities(RowOp):
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return operands[1].shape[0], self.form.real
 
-    def for_derivatives(self) -> "Fidelities":
+    def for_derivatives(self) -> "Pairwise":
         # A derivative moves x or y alone, and may see other rows of x than y holds.
         return dataclasses.replace(self, y_is_x=False)
 
@@ -52,11 +49,7 @@ class Fidelities(RowOp):
         budget = self.memory_limit // self.form.real.itemsize
         rows = (math.isqrt(row * row + entry * budget) - row) // entry
         if rows < 1:
-            raise MemoryError(
-                f"One pair of {self.form.qubits}-qubit states needs "
-                f"{(2 * row + entry) * self.form.real.itemsize:,} bytes, and `memory_limit` is "
-                f"{self.memory_limit:,}. Raise it."
-            )
+            raise _too_small("One pair of", self.form, 2 * row + entry, self.memory_limit)
         return rows
 
     def _matrix(
@@ -67,8 +60,9 @@ class Fidelities(RowOp):
         # A device that holds only some of x's rows has no use for symmetry.
         symmetric = self.y_is_x and x.shape == y.shape
         most = self.tile_rows(backward=target is None)
-        if symmetric:
-            most = min(most, max(-(-len(x) // 2), _LEAST_HALF))
+        if symmetric and len(x) <= most:
+            features, valid = self.form.features(x, *constants)
+            return jnp.where(valid & valid.T, self.form.block(features, None, target), jnp.nan)
         (height, tops), (width, lefts) = _cut(len(x), most), _cut(len(y), most)
         corners = [(i, j) for i in tops for j in lefts if i <= j or not symmetric]
 
@@ -89,8 +83,63 @@ class Fidelities(RowOp):
 
         blank = jnp.zeros((len(x), len(y)), self.form.real)
         matrix, _ = jax.lax.scan(write, blank, jnp.array(corners, np.int32))
-        # As one `where`, this takes JAX 0.10.2 minutes to compile for some CPUs.
-        return jnp.triu(matrix) + jnp.triu(matrix, 1).T if symmetric else matrix
+        # No entry is negative. A `where` takes JAX 0.10.2 minutes to compile for some CPUs.
+        return jnp.maximum(matrix, matrix.T) if symmetric else matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Readings(RowOp):
+    """From rows and the encoding's constants to expectations, which are NaN for an invalid row."""
+
+    form: Form
+    memory_limit: int
+    num_constants: int
+    observables: Observables | None = None
+
+    @property
+    def implementation(self) -> str | None:  # type: ignore[override]
+        return self.form.implementation
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        return tuple(range(1, 1 + self.num_constants))
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        count = 3 * self.form.qubits if self.observables is None else len(self.observables.sums)
+        return count, self.form.real
+
+    def tile_rows(self) -> int:
+        row = self.form.row_size(backward=True)
+        if (rows := self.memory_limit // self.form.real.itemsize // row) < 1:
+            raise _too_small("One of the", self.form, row, self.memory_limit)
+        return rows
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        x, *constants = operands
+        height, tops = _cut(len(x), self.tile_rows())
+
+        def tile(top: Any) -> jax.Array:
+            rows = jax.lax.dynamic_slice_in_dim(x, top, height)
+            features, valid = self.form.features(rows, *constants)
+            return jnp.where(valid, self.form.readings(features, self.observables), jnp.nan)
+
+        if len(tops) == 1:
+            return tile(0)
+
+        def write(result: jax.Array, top: jax.Array) -> tuple[jax.Array, None]:
+            return jax.lax.dynamic_update_slice_in_dim(
+                result, jax.checkpoint(tile)(top), top, 0
+            ), None
+
+        blank = jnp.zeros((len(x), self.result()[0]), self.form.real)
+        return jax.lax.scan(write, blank, jnp.array(tops, np.int32))[0]
+
+
+def _too_small(what: str, form: Form, values: int, limit: int) -> MemoryError:
+    return MemoryError(
+        f"{what} {form.qubits}-qubit states needs {values * form.real.itemsize:,} bytes, and "
+        f"`memory_limit` is {limit:,}. Raise it."
+    )
 
 
 def _cut(rows: int, most: int) -> tuple[int, list[int]]:

@@ -55,9 +55,23 @@ def test_product_state_and_complex_amplitudes(x64):
     close(fidelity_kernel(x[:, :, 0]), overlaps(states, states), atol=1e-13)
 
 
-def test_a_matrix_large_enough_to_be_mirrored():
-    x = oracle.sample("angle", 3, (1797,))
-    close(fidelity_kernel(x, encoding="angle"), overlaps(oracle.angle(x), oracle.angle(x)))
+@each_implementation
+@pytest.mark.parametrize(
+    ("name", "qubits", "rows", "limit"),
+    [
+        ("angle", 3, 1797, 1 << 26),
+        ("phase", 5, 37, None),
+        ("amplitude", 11, 37, None),
+        ("iqp", 5, 37, None),
+    ],
+)
+def test_a_set_with_itself_is_exactly_symmetric(name, qubits, rows, limit, implementation):
+    x = oracle.sample(name, qubits, (rows,))
+    encoding = encoder(name, qubits, implementation=implementation)
+    matrix = np.asarray(fidelity_kernel(x, encoding=encoding, memory_limit=limit))
+    close(matrix, overlaps(*[oracle.state(name, x, qubits)] * 2))
+    assert (matrix == matrix.T).all()
+    assert (np.diag(matrix) == 1).all()
 
 
 def test_hundreds_of_qubits():
@@ -80,10 +94,9 @@ def test_ragged_tiles_and_invalid_rows(name, qubits, limit, is_symmetric, implem
     x[5, 1] = y[20, 0] = np.inf
     expected[~np.isfinite(x).all(1)] = expected[:, ~np.isfinite(y).all(1)] = np.nan
     encoding = encoder(name, qubits, implementation=implementation)
-    close(
-        fidelity_kernel(x, None if is_symmetric else y, encoding=encoding, memory_limit=limit),
-        expected,
-    )
+    with pytest.warns(RuntimeWarning, match="Row 5 of `x`"):
+        found = fidelity_kernel(x, x if is_symmetric else y, encoding=encoding, memory_limit=limit)
+    close(found, expected)
 
 
 @each_implementation
