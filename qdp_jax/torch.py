@@ -1,4 +1,4 @@
-"""PyTorch's side: a differentiable `Encoder` module, and `Loader` as a data set.
+"""PyTorch's side: JAX functions with autograd, an `Encoder` module, and `Loader` as a data set.
 
 Importing this module turns off JAX's preallocation of GPU memory, unless JAX has started or the
 user has set a policy.
@@ -6,17 +6,17 @@ user has set a policy.
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Generator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qdp_jax import _loader
 from qdp_jax._core import checks
 from qdp_jax._core.errors import InvalidRowError
-from qdp_jax._core.programs import compiled
 from qdp_jax._eager import from_device
 from qdp_jax._eager.api import flat_rows, in_batch
 from qdp_jax._eager.job import Job, prepare
@@ -29,9 +29,94 @@ try:
 except ImportError:
     raise ImportError("qdp_jax.torch needs PyTorch: pip install 'qdp-jax[torch]'.") from None
 
-__all__ = ["Encoder", "Loader"]
+from qdp_jax._interop import torch_autograd
 
-tensors_in.share_gpu_memory()
+__all__ = ["Encoder", "Loader", "as_torch"]
+
+
+def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a JAX function of arrays into a function of tensors, with autograd.
+
+    Derivatives of any order flow through it, forwards and backwards, also under `torch.func`. It is
+    compiled as by jit, so what it closes over must not change: pass such values as arguments.
+
+    Args:
+        function: From arrays to arrays, alone or in tuples, lists and dicts. Tensors and NumPy
+            arrays among its arguments are traced. Other arguments are constants, must be hashable,
+            and compile it anew when they change. A 64-bit float tensor turns on 64-bit mode for it.
+
+    Returns:
+        The function on tensors. Its results are on the GPU if an argument is.
+
+    Example:
+        >>> import qdp_jax, torch
+        >>> from qdp_jax.torch import as_torch
+        >>> model = as_torch(lambda a: qdp_jax.expectation(qdp_jax.Circuit(1).ry(a, 0), "Z0"))
+        >>> angle = torch.tensor(1.0, requires_grad=True)
+        >>> model(angle).backward()
+        >>> angle.grad
+        tensor(-0.8415)
+    """
+    if not callable(function):
+        raise TypeError(f"`function` must be callable, got {function!r}.")
+    return _OnTensors(function)
+
+
+class _OnTensors:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._flattened = functools.lru_cache(64)(functools.partial(_Flattened, function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_torch, (self._function,)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._call)(arguments, keywords)
+        return self._call(arguments, keywords)
+
+    def _call(self, *arguments: Any) -> Any:
+        torch_autograd.refuse_tracing()
+        leaves, structure = jax.tree.flatten(arguments)
+        is_array = [isinstance(x, torch.Tensor | np.ndarray | jax.Array) for x in leaves]
+        arrays = [x for x, flag in zip(leaves, is_array, strict=True) if flag]
+        # With its type, since 1, 1.0 and True are equal.
+        fixed: Any = tuple(
+            None if flag else (type(x), x) for x, flag in zip(leaves, is_array, strict=True)
+        )
+        if unhashable := [x[0].__name__ for x in fixed if x and not isinstance(x[1], Hashable)]:
+            raise TypeError(
+                f"An argument must be an array or hashable, got a {unhashable[0]}. Bind it with "
+                "functools.partial before `as_torch`."
+            )
+        is_wide = any(
+            x.dtype in (torch.float64, torch.complex128)
+            for x in arrays
+            if isinstance(x, torch.Tensor)
+        )
+        flat = self._flattened(structure, fixed, tuple((x.shape, x.dtype) for x in arrays))
+        results = torch_autograd.apply(flat, arrays, is_wide)
+        return jax.tree.unflatten(flat.result_structure, results)
+
+
+@dataclasses.dataclass(eq=False)
+class _Flattened:
+    """A function from just the arrays among its arguments to the leaves of its result."""
+
+    function: Callable[..., Any]
+    structure: Any
+    fixed: tuple[tuple[type, Any] | None, ...]
+    # The result's structure may depend on them.
+    array_types: Hashable
+    result_structure: Any = None
+
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if x is None else x[1] for x in self.fixed]
+        arguments, keywords = jax.tree.unflatten(self.structure, leaves)
+        results, self.result_structure = jax.tree.flatten(self.function(*arguments, **keywords))
+        return [jnp.asarray(result) for result in results]
 
 
 class Encoder(torch.nn.Module):
@@ -92,27 +177,18 @@ class Encoder(torch.nn.Module):
                 f"Encoder takes a torch.Tensor, got {type(x).__name__}. For other data call "
                 "qdp_jax.encode."
             )
-        if _is_recording():
-            raise RuntimeError(
-                "PyTorch cannot trace or export an Encoder, whose work is done by JAX. Keep it "
-                "outside the traced model, or use torch.compile."
-            )
+        torch_autograd.refuse_tracing()
         rows, batch = flat_rows(tensors_in.expanded(x), self._spec)
         row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
         with tensors_in.x64_scope(row_dtype, dtype):
             options = {"num_qubits": self.num_qubits, "dtype": dtype, "invalid": self.invalid}
             job = prepare(self._spec, rows.shape[1], row_dtype, on_host=False, **options)
+        is_wide = checks.is_wide(row_dtype) or checks.is_wide(job.dtype)
         try:
-            (states,) = _Apply.apply(_States(job), rows)
+            (states,) = torch_autograd.apply(_States(job), [rows], is_wide)
         except InvalidRowError as error:
             raise in_batch(error, batch) from None
         return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
-
-
-def _is_recording() -> bool:
-    """Whether a graph is being traced, which would keep this batch's states as a constant."""
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return torch.jit.is_tracing() or (proxies is not None and proxies.get_proxy_mode() is not None)
 
 
 def _numpy_dtype(dtype: Any) -> Any:
@@ -122,88 +198,16 @@ def _numpy_dtype(dtype: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Operation:
-    """A function of (rows, width) arrays, each row on its own. Derivatives are such functions."""
-
+class _States(torch_autograd.RowFunction):
     job: Job
 
-    def trace(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        raise NotImplementedError
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        (rows,) = arrays
+        return [self.job.spec.of_rows(rows)]
 
-    def run(self, *arrays: Any) -> Sequence[jax.Array]:
-        return compiled(type(self).trace, arrays[0].shape, self)(*arrays)
-
-
-@dataclasses.dataclass(frozen=True)
-class _States(_Operation):
-    def trace(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return (self.job.spec.of_rows(*arrays),)
-
-    def run(self, *arrays: Any) -> Sequence[jax.Array]:
-        return (from_device.encode_rows(arrays[0], self.job),)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pullback(_Operation):
-    """From the `count` inputs of `of` and its outputs' gradients to the inputs' gradients."""
-
-    of: _Operation
-    count: int
-
-    def trace(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        _, pull = jax.vjp(self.of.trace, *arrays[: self.count])
-        # PyTorch's complex gradients are the conjugates of JAX's.
-        return tuple(map(jnp.conj, pull(tuple(map(jnp.conj, arrays[self.count :])))))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pushforward(_Operation):
-    """From the inputs of `of` and their tangents to its outputs' tangents."""
-
-    of: _Operation
-
-    def trace(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        count = len(arrays) // 2
-        return jax.jvp(self.of.trace, arrays[:count], arrays[count:])[1]
-
-
-class _Apply(torch.autograd.Function):
-    @staticmethod
-    def forward(operation: _Operation, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        device = tensors[0].device
-        # Held until PyTorch's stream waits for the results, after which it may reuse the inputs.
-        arrays = [tensors_in.as_array(tensor) for tensor in tensors]
-        with operation.job.scope(), contextlib.ExitStack() as stack:
-            if not isinstance(arrays[0], jax.Array):
-                stack.enter_context(jax.default_device(tensors_in.jax_device(torch.device("cpu"))))
-            results = operation.run(*arrays)
-        return tuple(to_torch(result).to(device) for result in results)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.operation, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        inputs = ctx.saved_tensors
-        pullback = _Pullback(ctx.operation.job, ctx.operation, len(inputs))
-        return None, *_Apply.apply(pullback, *inputs, *gradients)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> tuple[torch.Tensor, ...]:
-        pushforward = _Pushforward(ctx.operation.job, ctx.operation)
-        return _Apply.apply(pushforward, *ctx.saved_tensors, *tangents[1:])
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, operation: _Operation, *tensors: torch.Tensor) -> Any:
-        stacks = [
-            tensor.expand(info.batch_size, -1, -1) if axis is None else tensor.movedim(axis, 0)
-            for tensor, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        results = _Apply.apply(operation, *(stack.flatten(0, 1) for stack in stacks))
-        return tuple(result.unflatten(0, stacks[0].shape[:2]) for result in results), 0
+    def run(self, rows: Any) -> Sequence[jax.Array]:
+        with self.job.scope():
+            return [from_device.encode_rows(rows, self.job)]
 
 
 class Loader(_loader.Loader, torch.utils.data.IterableDataset):
