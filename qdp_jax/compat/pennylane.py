@@ -4,7 +4,7 @@ Wire 0 is the highest bit. Keywords that PennyLane lacks are `qdp_jax.amplitude`
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -195,3 +195,12 @@ def iqp_embedding(
     """
     encoding = _iqp_embedding(n_repeats, pattern)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
+
+
+def __getattr__(name: str) -> Any:
+    # The device needs PennyLane, and the presets do not.
+    if name != "QubitDevice":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from qdp_jax.compat._device.device import QubitDevice
+
+    return QubitDevice
