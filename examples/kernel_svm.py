@@ -7,7 +7,7 @@ scale is chosen by cross-validation on the training set.
 Data: Wine, by M. Forina and colleagues, donated by S. Aeberhard, from the UCI repository, as
 shipped with scikit-learn.
 
-    pip install matplotlib scikit-learn
+    pip install 'qdp-jax[sklearn]' matplotlib
     python examples/kernel_svm.py --plot kernel_svm.png
 """
 
@@ -16,18 +16,18 @@ import argparse
 import numpy as np
 from matplotlib.figure import Figure
 from sklearn.datasets import load_wine
-from sklearn.model_selection import cross_val_score, train_test_split
+from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-import qdp_jax
 from qdp_jax.compat.qiskit import zz_feature_map
+from qdp_jax.sklearn import FidelityKernel
 
-ENCODINGS = {"angle": qdp_jax.angle, "ZZ feature map": zz_feature_map}
+ENCODINGS = {"angle": "angle", "ZZ feature map": zz_feature_map}
 SCALES = np.geomspace(1e-3, 3, 15)
 
 
-def plot(path: str, scores: dict[str, list[float]], kernel: np.ndarray, name: str) -> None:
+def plot(path: str, scores: dict[str, np.ndarray], kernel: np.ndarray, name: str) -> None:
     figure = Figure(figsize=(9, 3.9), layout="constrained")
     curves, matrix = figure.subplots(1, 2, width_ratios=[5, 4])
     for label, values in scores.items():
@@ -51,25 +51,18 @@ def main() -> None:
     scaler = StandardScaler().fit(x_train)
     x_train, x_test = scaler.transform(x_train), scaler.transform(x_test)
 
-    machine, scores = SVC(kernel="precomputed"), {}
+    scores = {}
     for name, encoding in ENCODINGS.items():
-        kernels = [
-            np.array(qdp_jax.fidelity_kernel(scale * x_train, encoding=encoding))
-            for scale in SCALES
-        ]
-        scores[name] = [cross_val_score(machine, kernel, y_train).mean() for kernel in kernels]
-        best = np.argmax(scores[name])
-        scale, kernel = SCALES[best], kernels[best]
-        test_kernel = qdp_jax.fidelity_kernel(scale * x_test, scale * x_train, encoding=encoding)
-        hits = machine.fit(kernel, y_train).predict(np.array(test_kernel)) == y_test
+        search = GridSearchCV(SVC(kernel=FidelityKernel(encoding)), {"kernel__scale": SCALES})
+        hits = search.fit(x_train, y_train).predict(x_test) == y_test
+        scores[name], kernel = search.cv_results_["mean_test_score"], search.best_estimator_.kernel
         print(
-            f"{name} at scale {scale:.2g}, test accuracy: {hits.mean():.3f} "
+            f"{name} at scale {kernel.scale:.2g}, test accuracy: {hits.mean():.3f} "
             f"({hits.sum()} of {len(hits)})"
         )
 
     if path:
-        order = np.argsort(y_train)
-        plot(path, scores, kernel[np.ix_(order, order)], name)
+        plot(path, scores, kernel(x_train[np.argsort(y_train)]), name)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Two PyTorch training loops on handwritten digits, on a GPU if both frameworks have one.
+"""Three PyTorch training loops on handwritten digits, on a GPU if both frameworks have one.
 
 The first streams amplitude states from a Parquet file with `Loader`, and learns a measurement. The
-second learns a layer before the encoding too, with autograd flowing through `Encoder`.
+second learns a layer before the encoding too, with autograd flowing through `Encoder`. The third
+trains a whole circuit, which `as_torch` makes a PyTorch function.
 
 Data: Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak, from the UCI
 repository, as shipped with scikit-learn.
@@ -21,7 +22,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch.utils.data import DataLoader, TensorDataset
 
-from qdp_jax.torch import Encoder, Loader
+import qdp_jax
+from qdp_jax.torch import Encoder, Loader, as_torch
 
 QUBITS, CLASSES, EPOCHS, BATCH_SIZE = 6, 10, 10, 64
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
@@ -36,6 +38,23 @@ class Measurement(torch.nn.Module):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         return (states @ self.vectors).abs().square()
+
+
+@as_torch
+def bloch_coordinates(weights: jax.Array, angles: jax.Array) -> jax.Array:
+    circuit = qdp_jax.Circuit(QUBITS).ry(angles)
+    for layer in weights:
+        circuit = circuit.cz([(wire, wire + 1) for wire in range(0, QUBITS, 2)]).rot(layer)
+    return qdp_jax.bloch_vectors(circuit).reshape(-1, 3 * QUBITS)
+
+
+class TrainedCircuit(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.randn(2, QUBITS, 3))
+
+    def forward(self, angles: torch.Tensor) -> torch.Tensor:
+        return bloch_coordinates(self.weights, angles)
 
 
 def fit(name: str, model: torch.nn.Module, train: Batches, test: Batches) -> None:
@@ -73,6 +92,9 @@ def main() -> None:
 
     model = torch.nn.Sequential(torch.nn.Linear(64, QUBITS), Encoder("angle"), Measurement())
     fit("learned angles", model.to(device), batches("train"), batches("test"))
+
+    layers = torch.nn.Linear(64, QUBITS), TrainedCircuit(), torch.nn.Linear(3 * QUBITS, CLASSES)
+    fit("a circuit", torch.nn.Sequential(*layers).to(device), batches("train"), batches("test"))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """A variational classifier in JAX and PennyLane that also learns what it encodes.
 
-A linear layer turns 30 measurements of a tumour into 4 features, qdp_jax encodes them as
-PennyLane's IQPEmbedding would, and a trained circuit reads the result. Gradients reach the linear
-layer through the encoder.
+A linear layer turns 30 measurements of a tumour into 4 features, IQPEmbedding encodes them, and a
+trained circuit reads the result. It is an ordinary QNode: only the device's name is qdp_jax's.
 
 Data: Breast Cancer Wisconsin (Diagnostic), by W. H. Wolberg, W. N. Street and O. L. Mangasarian,
 from the UCI repository, as shipped with scikit-learn.
 
-    pip install pennylane optax scikit-learn jax==0.10.2   # PennyLane 0.45 jits on no later JAX
+PennyLane 0.45 cannot be jitted on a later JAX than this:
+
+    pip install 'qdp-jax[pennylane,sklearn]' optax jax==0.10.2
 """
 
 import jax
@@ -18,16 +19,14 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
-from qdp_jax.compat.pennylane import iqp_embedding
-
 QUBITS, LAYERS, STEPS = 4, 2, 200
 WIRES = range(QUBITS)
 Parameters = dict[str, jax.Array]
 
 
-@qml.qnode(qml.device("default.qubit", wires=QUBITS))
+@qml.qnode(qml.device("qdp_jax.qubit", wires=QUBITS))
 def circuit(features: jax.Array, angles: jax.Array) -> qml.measurements.ExpectationMP:
-    qml.StatePrep(iqp_embedding(features), WIRES)  # In place of qml.IQPEmbedding(features, WIRES).
+    qml.IQPEmbedding(features, WIRES)
     qml.StronglyEntanglingLayers(angles, WIRES)
     return qml.expval(qml.Z(0))
 

@@ -22,8 +22,13 @@ def test_variational_classifier():
 
 
 def test_pytorch_training():
-    from_file, learned = accuracies("pytorch_training.py", ["torch"])
-    assert min(from_file, learned) > 0.9
+    from_file, learned, circuit = accuracies("pytorch_training.py", ["torch"])
+    assert min(from_file, learned, circuit) > 0.9
+
+
+def test_kernel_alignment():
+    before, after = accuracies("kernel_alignment.py", ["optax"])
+    assert after > max(before, 0.9)
 
 
 def test_kernel_svm(tmp_path):
