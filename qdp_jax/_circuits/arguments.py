@@ -46,11 +46,16 @@ def _is_one_wire(value: Any) -> bool:
     return not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
 
 
+def in_order(name: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, set | frozenset):
+        raise TypeError(f"The order of {name} matters, and a set has none. Pass a list.")
+    return [*values]
+
+
 def distinct_wires(name: str, given: Any, qubits: int) -> tuple[int, ...]:
     """One wire, or a list of wires that names none twice."""
-    wires = tuple(
-        checks.whole_number("wires", wire) for wire in ([given] if _is_one_wire(given) else given)
-    )
+    listed = [given] if _is_one_wire(given) else in_order("wires", given)
+    wires = tuple(checks.whole_number("wires", wire) for wire in listed)
     for wire in wires:
         if not 0 <= wire < qubits:
             raise ValueError(f"Wires run from 0 to {qubits - 1}, but {name} got {wire}.")
@@ -66,7 +71,7 @@ def places(
     if given is None and size == 1:
         given = range(qubits)
     is_list = not _is_one_wire(given)
-    groups = [*given] if is_list else [given]
+    groups = in_order("wires", given) if is_list else [given]
     if size > 1 and groups and _is_one_wire(groups[0]):
         groups, is_list = [groups], False
     result = tuple(distinct_wires(name, group, qubits) for group in groups)

@@ -47,7 +47,7 @@ def expectation(
     """
     circuit = _as_circuit(source, order)
     is_one = isinstance(observables, str | Mapping) or not isinstance(observables, Iterable)
-    listed: Any = [observables] if is_one else observables
+    listed: Any = [observables] if is_one else arguments.in_order("observables", observables)
     sums = [weighted_terms(observable, circuit._options.bits) for observable in listed]
     # The identity stands in where there is nothing to measure, and gives the result its axes.
     paulis = tuple(sorted({pauli for terms in sums for pauli, _ in terms})) or (Pauli(0, 0),)
@@ -58,7 +58,10 @@ def expectation(
     is_known = all(isinstance(weight, float) for weight in weights)
     static = paulis, columns, circuit._options.implementation
     result = programs.run(
-        _weighted_sums, static, states, np.array(weights) if is_known else weights
+        _weighted_sums,
+        static,
+        states,
+        np.array(weights, np.finfo(states.dtype).dtype) if is_known else weights,
     )
     return result[..., 0] if is_one else result
 

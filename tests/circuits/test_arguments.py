@@ -132,3 +132,14 @@ def test_and_for_pytorch():
     assert_states_close(states.detach().numpy(), STATES)
     (states[:, 2:].abs() ** 2).sum().backward()
     np.testing.assert_allclose(x.grad, np.sin(ROWS) / 2 * [[0, 1]], atol=1e-5)
+
+
+def test_a_set_is_refused_where_order_matters():
+    circuit = qdp_jax.Circuit(2)
+    for call in [
+        lambda: circuit.cx({1, 0}),
+        lambda: qdp_jax.probabilities(circuit, {1, 0}),
+        lambda: qdp_jax.expectation(circuit, {"Z0", "X0"}),
+    ]:
+        with pytest.raises(TypeError, match="a set has none"):
+            call()
