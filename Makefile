@@ -12,10 +12,22 @@ BIN := $(VENV)/bin
 STAMP = $(VENV)/installed-$(1)-$(firstword $(shell echo '$(GPU) $(WITH)' | cksum))
 SOURCES := pyproject.toml $(wildcard ffi/*.cc ffi/*.h ffi/CMakeLists.txt)
 
-.PHONY: demo test lint bench environment
+.PHONY: demo docs pictures test lint bench environment
 
 demo: $(call STAMP,demo)
 	$(BIN)/python examples/digits.py
+
+docs: $(call STAMP,docs)
+	$(BIN)/python -m mkdocs build --strict
+	@echo 'Open build/site/index.html'
+
+# The charts, and what the tutorial's code draws.
+pictures: $(call STAMP,docs)
+	$(BIN)/python -m benchmarks.chart
+	mkdir -p build/tutorial
+	awk '/^```/ { is_code = /python/; next } is_code' docs/tutorial.md > build/tutorial/tutorial.py
+	cd build/tutorial && $(abspath $(BIN))/python tutorial.py
+	cp build/tutorial/*.png docs/images
 
 test: $(call STAMP,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)

@@ -7,7 +7,7 @@ trains a whole circuit, which `as_torch` makes a PyTorch function.
 Data: Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak, from the UCI
 repository, as shipped with scikit-learn.
 
-    pip install 'qdp-jax[torch]' scikit-learn
+    pip install '.[torch]' scikit-learn
 """
 
 import pathlib

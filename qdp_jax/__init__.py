@@ -1,4 +1,4 @@
-"""Classical data to quantum state vectors in JAX."""
+"""Quantum machine learning in JAX: encoders, circuits, readout and kernel matrices."""
 
 from qdp_jax import _released
 from qdp_jax._circuits.circuit import Circuit

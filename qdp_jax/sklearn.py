@@ -284,6 +284,7 @@ class PauliFeatures(TransformerMixin, BaseEstimator):
         return self._features(self._rows(X, reset=False))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The observable of each column, as text."""
         check_is_fitted(self)
         if self.observables is None:
             names = [f"{axis}{k}" for k in range(self.n_features_out_ // 3) for axis in "XYZ"]

@@ -131,6 +131,17 @@ class Encoder(torch.nn.Module):
             JAX's 64-bit mode need not be on.
         invalid: "raise" names the first row that has no state, and so waits for the GPU. "nan" and
             "zero" fill such rows, give them no gradient, and do not wait.
+
+    Raises:
+        InvalidRowError: When it is called on a row that has no state, if `invalid` is "raise".
+
+    Example:
+        >>> import torch
+        >>> from qdp_jax.torch import Encoder
+        >>> model = torch.nn.Sequential(torch.nn.Linear(20, 4), Encoder("angle"))
+        >>> states = model(torch.randn(8, 20))
+        >>> states.shape, states.dtype, states.requires_grad
+        (torch.Size([8, 16]), torch.complex64, True)
     """
 
     def __init__(
@@ -163,10 +174,12 @@ class Encoder(torch.nn.Module):
         self._spec = resolve(self.encoding, self.num_qubits)
 
     def extra_repr(self) -> str:
+        """The arguments, as PyTorch prints them."""
         names = "encoding", "num_qubits", "dtype", "invalid"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """From rows of (..., F) to states of (..., 2**n)."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._encode)(x)
         return self._encode(x)
@@ -213,9 +226,28 @@ class _States(torch_autograd.RowFunction):
 class Loader(_loader.Loader, torch.utils.data.IterableDataset):
     """`qdp_jax.Loader` as a data set whose items are whole batches of tensors.
 
-    It takes the same arguments. `dtype` and `device` may be PyTorch's, and a 64-bit `dtype` needs
-    no flag. Numeric labels come as tensors on the states' device, and others as NumPy arrays.
     Iterate over it directly, or in `DataLoader(loader, batch_size=None)`.
+
+    Args:
+        source: Files, a table or an array, as for `qdp_jax.Loader`.
+        encoding: A name, an encoder or preset, or any function from rows to states.
+        dtype: The states' type, which may be PyTorch's. A 64-bit one needs no JAX flag.
+        device: One device, PyTorch's or JAX's.
+        labels: A column's name or position, or an array or tensor with an entry for each row.
+            Numeric labels come as tensors on the states' device, and others as NumPy arrays.
+        **keywords: The other arguments of `qdp_jax.Loader`, of which `batch_size` is required.
+
+    Raises:
+        ValueError: For bad arguments or data, or a device that JAX does not have.
+        RuntimeError: When it is read by a `DataLoader` that has workers.
+
+    Example:
+        >>> import numpy as np
+        >>> from qdp_jax.torch import Loader
+        >>> for states, labels in Loader(np.ones((3, 4)), batch_size=2, labels=[7, 8, 9]):
+        ...     print(states.shape, labels.tolist())
+        torch.Size([2, 4]) [7, 8]
+        torch.Size([1, 4]) [9]
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The only uses of JAX's private modules. The sharding and lowering tests cover each."""
+"""All uses of JAX's private modules outside the kernel back end. Tests cover each."""
 
 import contextlib
 import dataclasses

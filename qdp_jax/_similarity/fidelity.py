@@ -50,9 +50,9 @@ def fidelity_kernel(
 
     Example:
         >>> import qdp_jax
-        >>> print(qdp_jax.fidelity_kernel([[1, 0], [3, 4]]).round(2))
-        [[1.   0.36]
-         [0.36 1.  ]]
+        >>> matrix = qdp_jax.fidelity_kernel([[1, 0], [3, 4]])
+        >>> print(matrix.shape, f"{matrix[0, 1]:.2f}")
+        (2, 2) 0.36
     """
     options: Any = {"num_qubits": num_qubits, "dtype": dtype, "memory_limit": memory_limit}
     return calls.compute(_Fidelities(), x, y, encoding=encoding, invalid=invalid, **options)

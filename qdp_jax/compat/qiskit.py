@@ -59,7 +59,7 @@ def pauli_feature_map(
             "Z" and "ZZ".
         data_map_func: φ. As in Qiskit, it gets a list of symbols, and may use arithmetic and
             NumPy's functions on them. By default x for one feature, and Π (π − x_k) for more.
-        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+        {keywords}
 
     Returns:
         The states, (..., 2**n).
@@ -71,7 +71,7 @@ def pauli_feature_map(
         >>> from qdp_jax.compat.qiskit import pauli_feature_map
         >>> state = pauli_feature_map([0.3, 0.0], reps=1, paulis=["Y"])
         >>> print(f"{abs(state[0]) ** 2:.4f}")
-        0.3912
+        0.1088
     """
     encoding = _pauli_map.describe(reps, entanglement, alpha, paulis, data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
@@ -95,7 +95,7 @@ def z_feature_map(
     Args:
         x: Real features, (..., n).
         reps: As for `pauli_feature_map`, like `entanglement`, `alpha` and `data_map_func`.
-        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+        {keywords}
 
     Returns:
         The states, (..., 2**n).
@@ -130,7 +130,7 @@ def zz_feature_map(
     Args:
         x: Real features, (..., n).
         reps: As for `pauli_feature_map`, like `entanglement`, `alpha` and `data_map_func`.
-        dtype: As for `qdp_jax.amplitude`, like `invalid`, `implementation` and `out_sharding`.
+        {keywords}
 
     Returns:
         The states, (..., 2**n).
@@ -156,5 +156,21 @@ def raw_feature_vector(
     implementation: Implementation = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """Qiskit Machine Learning's `raw_feature_vector`: 2**n real or complex values, normalised."""
+    """The state of Qiskit Machine Learning's `raw_feature_vector`: each row over its norm.
+
+    Args:
+        x: Real or complex, (..., 2**n).
+        {keywords}
+
+    Returns:
+        The states, (..., 2**n).
+
+    Raises:
+        {errors}
+
+    Example:
+        >>> from qdp_jax.compat.qiskit import raw_feature_vector
+        >>> print(raw_feature_vector([1, 1, 1, -1]).real.round(3))
+        [ 0.5  0.5  0.5 -0.5]
+    """
     return EncoderSpec(_mappings.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)
