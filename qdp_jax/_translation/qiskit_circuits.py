@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from qdp_jax._circuits.circuit import Circuit
@@ -61,6 +63,12 @@ class CircuitFunction:
         rows = rows if checks.is_wide(rows.dtype) and rows.dtype.kind == "f" else rows.astype("f4")
         return self.encoding.circuit(rows.shape[-1]).bound(rows)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CircuitFunction) and self.encoding == other.encoding
+
+    def __hash__(self) -> int:
+        return hash(self.encoding)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return from_circuit, (self._original,)
 
@@ -72,7 +80,8 @@ def from_circuit(circuit: Any) -> CircuitFunction:
     """A Qiskit circuit as a function of its parameters, which can be jitted and differentiated.
 
     Parameter expressions, nested instructions and the global phase are kept. A gate is taken by
-    its definition, so a `PauliEvolutionGate` is its product formula.
+    its definition, so a `PauliEvolutionGate` is its product formula, with a warning if that is
+    not the exact exponential.
 
     Args:
         circuit: A unitary `QuantumCircuit`. Later changes to it do not count.
@@ -165,7 +174,8 @@ class _Reader:
 def _definition(operation: Any) -> Any:
     """A circuit of simpler gates, or None for an instruction that does nothing to the state."""
     import qiskit
-    from qiskit import circuit
+    from qiskit import circuit, synthesis
+    from qiskit.circuit import library
 
     if isinstance(operation, circuit.Barrier | circuit.Delay):
         return None
@@ -180,8 +190,21 @@ def _definition(operation: Any) -> Any:
     for kind, remedy in advice.items():
         if isinstance(operation, kind):
             raise ValueError(f"The circuit must be unitary, but it has `{operation.name}`.{remedy}")
-    if (definition := getattr(operation, "definition", None)) is not None:
-        return definition
+    if isinstance(operation, library.UnitaryGate) and operation.num_qubits == 2:
+        # Its own definition takes any cheaper gate within about 1e-5.
+        exact = synthesis.TwoQubitWeylDecomposition(operation.to_matrix(), fidelity=None)
+        return exact.circuit(euler_basis="U")
+    if isinstance(operation, library.HamiltonianGate):
+        return _exact_evolution(*operation.params)
+    if isinstance(operation, library.PauliEvolutionGate):
+        _warn_if_approximate(operation)
+    try:
+        if (definition := getattr(operation, "definition", None)) is not None:
+            return definition
+    except qiskit.QiskitError as error:
+        raise ValueError(
+            f"The circuit has `{operation.name}`, which Qiskit cannot turn into gates: {error}"
+        ) from None
     # Permutations, Cliffords and annotated operations have only the transpiler to define them.
     alone = qiskit.QuantumCircuit(operation.num_qubits, operation.num_clbits)
     alone.append(operation, alone.qubits, alone.clbits)
@@ -193,3 +216,44 @@ def _definition(operation: Any) -> Any:
         except qiskit.QiskitError:
             pass
     raise ValueError(f"The circuit has `{operation.name}`, which Qiskit cannot turn into gates.")
+
+
+def _exact_evolution(hamiltonian: np.ndarray, time: Any) -> Any:
+    """exp(−i time H) as phases in the eigenbasis. Qiskit defines it only once the time is bound."""
+    from qiskit import QuantumCircuit
+    from scipy.linalg import hadamard
+
+    energies, basis = np.linalg.eigh(hamiltonian)
+    # Of the products of Z on the bits of each index.
+    weights = (hadamard(len(energies)) @ energies / len(energies)).tolist()
+    circuit = QuantumCircuit(len(weights).bit_length() - 1, global_phase=-weights[0] * time)
+    circuit.unitary(basis.conj().T, circuit.qubits)
+    for mask, weight in enumerate(weights[1:], 1):
+        target, *controls = (k for k in range(circuit.num_qubits) if mask >> k & 1)
+        for control in controls:
+            circuit.cx(control, target)
+        circuit.rz(2 * weight * time, target)
+        for control in controls:
+            circuit.cx(control, target)
+    circuit.unitary(basis, circuit.qubits)
+    return circuit
+
+
+def _warn_if_approximate(gate: Any) -> None:
+    from qiskit.quantum_info import SparsePauliOp
+    from qiskit.synthesis import ProductFormula
+
+    parts = gate.operator if isinstance(gate.operator, list) else [gate.operator]
+    sums = [
+        x if isinstance(x, SparsePauliOp) else SparsePauliOp.from_sparse_observable(x)
+        for x in parts
+    ]
+    paulis = SparsePauliOp.sum(sums).paulis
+    all_commute = all(paulis.commutes(pauli).all() for pauli in paulis)
+    if isinstance(gate.synthesis, ProductFormula) and not all_commute:
+        warnings.warn(
+            "The terms of a PauliEvolutionGate do not commute, so its product formula differs from "
+            "the exact exponential that Qiskit's Statevector takes. To ask for the formula, pass "
+            "`circuit.decompose()`; for the exponential, use a HamiltonianGate.",
+            stacklevel=1,
+        )

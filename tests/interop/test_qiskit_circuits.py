@@ -80,7 +80,19 @@ def nested():
     return circuit
 
 
+def matrices():
+    circuit, hamiltonian = qiskit.QuantumCircuit(3), info.random_hermitian(4, seed=0).data
+    circuit.ry(Parameter("a"), range(3))
+    circuit.unitary(library.RXXGate(1e-5).to_matrix() @ library.RZZGate(0.4).to_matrix(), [0, 1])
+    circuit.append(library.HamiltonianGate(hamiltonian, Parameter("t") / 2), [2, 0])
+    circuit.append(library.HamiltonianGate(np.zeros((2, 2)), 0.3), [1])
+    circuit.append(info.random_clifford(3, seed=0), [1, 2, 0])
+    circuit.unitary(info.random_unitary(8, seed=0), [2, 0, 1])
+    return circuit
+
+
 CIRCUITS = [
+    matrices,
     every_standard_gate,
     expressions,
     nested,
@@ -111,6 +123,15 @@ def test_states_and_gradients(make):
         for k, c in terms
     )
     assert np.vdot(gradient, step) == pytest.approx((change * weights).real.sum() / 2e-3, abs=1e-10)
+
+
+def test_a_product_formula_is_not_taken_for_the_exponential():
+    circuit = qiskit.QuantumCircuit(2)
+    circuit.append(library.PauliEvolutionGate(info.SparsePauliOp(["XI", "ZZ"]), 0.7), [0, 1])
+    with pytest.warns(UserWarning, match="do not commute"):
+        function = from_circuit(circuit)
+    assert function == from_circuit(circuit.decompose())
+    assert oracle.error(function().state(), info.Statevector(circuit.decompose()).data) < 1e-12
 
 
 def test_a_circuit_without_parameters_keeps_the_batch_axes():
