@@ -55,6 +55,9 @@ def _scaled(rows: np.ndarray, scale: Any) -> np.ndarray:
             f"`scale` must be a finite number, or one for each of the {rows.shape[-1]} features; "
             f"got {scale!r}."
         )
+    if rows.dtype.kind in "iu" and rows.itemsize == 8 and (factors == 1).all():
+        # As floats, large indices would be rounded.
+        return rows
     # An overflow makes an invalid row, which is reported as one.
     with np.errstate(over="ignore", invalid="ignore"):
         return rows * factors.astype(np.float64)
@@ -96,7 +99,7 @@ class _QuantumKernel(Kernel):
             return matrix[0, 0] if y is not None and x.ndim == y.ndim == 1 else matrix
         if y is not None:
             raise ValueError("A kernel's gradient is given only when `Y` is None.")
-        slopes = self._slopes(_scaled(np.atleast_2d(x), self.scale), matrix)
+        slopes = self._slopes(_scaled(1.0 * np.atleast_2d(x), self.scale), matrix)
         return matrix, np.stack(slopes, -1) if slopes else np.empty((*matrix.shape, 0))
 
     def evaluate(self, x_vec: Any, y_vec: Any = None) -> np.ndarray:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from qdp_jax._core import checks
 from qdp_jax._encodings.registry import EncodingLike
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._similarity import calls, forms
@@ -53,8 +52,8 @@ def projected_kernel(
     """
     is_traced = isinstance(gamma, jax.core.Tracer)
     value: Any = gamma if is_traced else np.asarray(gamma)
-    checks.numeric(value.dtype)
-    if value.ndim or checks.is_complex(value.dtype) or not (is_traced or 0 <= value < np.inf):
+    is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (np.integer, np.floating))
+    if value.ndim or not is_real or not (is_traced or 0 <= value < np.inf):
         raise ValueError(f"`gamma` must be a finite real scalar, at least 0; got {gamma!r}.")
     options: Any = {"num_qubits": num_qubits, "dtype": dtype, "memory_limit": memory_limit}
     # Host rows may be computed outside the caller's trace, where a traced value cannot go.

@@ -12,7 +12,6 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import WhiteKernel
 from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, SVR
@@ -107,6 +106,10 @@ def test_a_gaussian_process_finds_the_scale():
     assert spread.max() < 0.03
 
 
+def test_large_indices_are_not_rounded():
+    close(FidelityKernel("basis", num_qubits=60)([[2**55], [2**55 + 1]]), np.eye(2))
+
+
 def test_the_zz_kernel_has_a_cholesky_factor():
     x = oracle.sample("angle", 2, (40,))
     matrix, states = FidelityKernel(zz_feature_map)(x), oracle.zz_feature_map(x)
@@ -158,7 +161,9 @@ def test_observables_in_a_pipeline():
     (x0, x1), z0 = np.sin(1.4 * X.T), np.cos(1.4 * X[:, 0])
     close(features.fit_transform(X), np.stack([x0 * x1, 2 * z0 - x1], 1))
     assert [*features.get_feature_names_out()] == ["X0 X1", "2 Z0 + -1 X1"]
-    assert make_pipeline(features, LogisticRegression(C=100)).fit(X, LABELS).score(X, LABELS) > 0.9
+    assert (
+        make_pipeline(features, SVC(kernel="linear", C=100)).fit(X, LABELS).score(X, LABELS) > 0.9
+    )
     with pytest.raises(ValueError, match="0 to 1"):
         PauliFeatures(observables=["Z2"]).fit(X)
     with pytest.raises(qdp_jax.InvalidRowError, match="Row 1"):

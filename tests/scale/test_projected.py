@@ -94,7 +94,7 @@ def test_the_compiled_plan_keeps_to_the_budget():
     assert plan.temp_size_in_bytes <= limit + 4 * 4 * 128**2
 
 
-@pytest.mark.parametrize("gamma", [-1, np.nan, [1, 2], 1j])
+@pytest.mark.parametrize("gamma", [-1, np.nan, [1, 2], 1j, "scale"])
 def test_a_bad_gamma(gamma):
     with pytest.raises(ValueError, match="gamma"):
         projected_kernel([[1.0]], encoding="angle", gamma=gamma)
