@@ -143,4 +143,5 @@ class Scale(NamedTuple):
 
 
 def inverse(power_of_two: jax.Array) -> jax.Array:
-    return scale_for(power_of_two)
+    """Exact. A GPU's division is so only in float64."""
+    return 1 / power_of_two if power_of_two.dtype == jnp.float64 else scale_for(power_of_two)
