@@ -69,7 +69,7 @@ class Signs(NamedTuple):
 def _within_half_a_turn(coarse: jax.Array) -> jax.Array:
     """Adding a large number puts a whole number in a float's last bits, where a mask reduces it."""
     info, half = jnp.finfo(coarse.dtype), 1 << _COARSE_BITS - 1
-    large, its_bits = 2.0**info.nmant, info.maxexp - 1 + info.nmant << info.nmant
+    large, kept = 2.0**info.nmant, -(1 << info.nmant) | 2 * half - 1
     bits = jax.lax.bitcast_convert_type(coarse + (1.5 * large + half), f"int{info.bits}")
-    reduced = jax.lax.bitcast_convert_type(bits & (2 * half - 1) | its_bits, coarse.dtype)
+    reduced = jax.lax.bitcast_convert_type(bits & kept, coarse.dtype)
     return reduced - (large + half)

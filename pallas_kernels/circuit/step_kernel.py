@@ -140,8 +140,10 @@ def _kernel(tile: Tile, count: int, options: _Options, *refs: Any) -> None:
         flags, turns = load(table, slot, 2 * width), phases(slot)
         masks = load(table, slot, positions(width, 0))
 
-        def transform(values: Sequence[Pair]) -> Sequence[Pair]:
-            return tuple(transformed(tile, matrices, each) for each in values)
+        def transform(carry: Any) -> Any:
+            # The flags' top bits are zero. Unless the turns seem to change in this loop, Triton
+            # moves each of their loads through shared memory at once, and so waits for it.
+            return tuple(transformed(tile, matrices, x) for x in carry[0]), carry[1] + (flags >> 30)
 
         def rotate(values: Sequence[Pair]) -> Sequence[Pair]:
             signs = sheet.signs(masks, sign_ref)
@@ -157,7 +159,7 @@ def _kernel(tile: Tile, count: int, options: _Options, *refs: Any) -> None:
             is_idle = both(sheet.exists, flags & steps.HAS_TERMS == 0)
             zeros = jnp.zeros((tile.height if tile.has_lines else 1, width), real)
             store_gradient(slot, zeros, is_idle)
-        values = _if(flags & steps.TRANSFORMS, transform, values)
+        values, turns = _if(flags & steps.TRANSFORMS, transform, (values, turns))
         return _if(flags & steps.HAS_TERMS, rotate, values)
 
     values = jax.lax.fori_loop(jnp.int32(0), jnp.int32(table.shape[0]), one_slot, values)
