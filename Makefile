@@ -17,12 +17,12 @@ SOURCES := pyproject.toml $(wildcard ffi/*.cc ffi/*.h ffi/CMakeLists.txt)
 demo: $(call STAMP,demo)
 	$(BIN)/python examples/digits.py
 
-docs: $(call STAMP,docs)
+docs: $(VENV)/site-tools
 	$(BIN)/python -m mkdocs build --strict
 	@echo 'Open build/site/index.html'
 
 # The charts, and what the tutorial's code draws.
-pictures: $(call STAMP,docs)
+pictures: $(call STAMP,pictures)
 	$(BIN)/python -m benchmarks.chart
 	mkdir -p build/tutorial
 	awk '/^```/ { is_code = /python/; next } is_code' docs/tutorial.md > build/tutorial/tutorial.py
@@ -42,6 +42,11 @@ environment: $(call STAMP,test)
 
 $(VENV)/installed-%: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-compile -e '.$(if $(GPU),[$(GPU)])' --group $(firstword $(subst -, ,$*)) $(WITH)
+	touch $@
+
+# The site is built from the source's text, so it needs neither JAX nor the handler.
+$(VENV)/site-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-compile --group docs
 	touch $@
 
 $(BIN)/python:

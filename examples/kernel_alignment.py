@@ -7,7 +7,7 @@ two. A support vector machine then uses the kernel, before and after.
 Data: Wine, by M. Forina and colleagues, donated by S. Aeberhard, from the UCI repository, as
 shipped with scikit-learn.
 
-    pip install 'qdp-jax[sklearn]' optax
+    pip install '.[sklearn]' optax
 """
 
 import functools

@@ -7,7 +7,7 @@ scale is chosen by cross-validation on the training set.
 Data: Wine, by M. Forina and colleagues, donated by S. Aeberhard, from the UCI repository, as
 shipped with scikit-learn.
 
-    pip install 'qdp-jax[sklearn]' matplotlib
+    pip install '.[sklearn]' matplotlib
     python examples/kernel_svm.py --plot kernel_svm.png
 """
 

@@ -8,7 +8,7 @@ from the UCI repository, as shipped with scikit-learn.
 
 PennyLane 0.45 cannot be jitted on a later JAX than this:
 
-    pip install 'qdp-jax[pennylane,sklearn]' optax jax==0.10.2
+    pip install '.[pennylane,sklearn]' optax jax==0.10.2
 """
 
 import jax
