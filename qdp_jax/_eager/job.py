@@ -124,13 +124,16 @@ def _row_counts(_structure: Any, _rows: Any, largest: int) -> RowCounts:
 
 
 def prepare(spec: Spec, width: int, input_dtype: Any, **keywords: Any) -> Job:
-    """Checks `encode`'s keywords against the rows. A small batch takes no longer to encode."""
+    """Checks `encode`'s keywords against the rows.
+
+    The result is remembered, since checking takes as long as encoding a small batch.
+    """
     # A function must not be kept alive, and what a sharding means can depend on the mesh.
     if not spec.is_opaque and spec.out_sharding is None:
         try:
             return _remembered(jax.enable_x64.value, spec, width, input_dtype, **keywords)
         except TypeError:
-            pass  # Perhaps an unhashable argument, for which the checks have better words.
+            pass  # An argument may be unhashable, and then the checks give a clearer error.
     return _checked(spec, width, input_dtype, **keywords)
 
 

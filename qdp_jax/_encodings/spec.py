@@ -20,7 +20,7 @@ from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax._interop import tensors_in
 from qdp_jax.pallas_kernels.arithmetic import turns
 
-# The types that kernels load as they are, by the bytes they save.
+# Kernels load these types as they are, which saves a pass to convert them.
 _LOADABLE = {np.dtype(name) for name in "?bBhHiIqQefdFD"} | {np.dtype(jnp.bfloat16)}
 
 

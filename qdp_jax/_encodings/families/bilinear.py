@@ -18,7 +18,7 @@ from qdp_jax.pallas_kernels.diagonal.phases import Polynomial, take
 
 # A factor, and for each of its angles the columns whose features it multiplies.
 Group = tuple[Fraction, np.ndarray]
-# Up to here, products of features are formed by a kernel. Beyond, XLA's passes no longer show.
+# Up to here a kernel multiplies the features. Beside larger states, XLA's cost for it is small.
 _MAX_TERMS_KERNEL_QUBITS = 10
 
 
