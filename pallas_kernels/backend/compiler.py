@@ -20,6 +20,10 @@ _POINTERS = {"bool": "*u1", "bfloat16": "*bf16", "float": "*fp", "uint": "*u", "
 _lock = threading.Lock()
 
 
+class RoundedError(RuntimeError):
+    """The compiled kernel would be less accurate than its source."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """All that decides a compiled kernel, apart from Triton's version."""
@@ -92,6 +96,9 @@ def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]
         metadata = {"target": gpu, **vars(options)}
         for stage, run in stages.items():
             module = run(module, metadata)
+            # No rule asks for TF32, but Triton may put such a dot in the place of a sum.
+            if stage == "ttir" and "inputPrecision = tf32" in str(module):
+                raise RoundedError(f"Triton would round a product in {request.name} to TF32")
             if stage == last:
                 break
         return module if isinstance(module, bytes) else str(module), metadata

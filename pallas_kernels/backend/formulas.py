@@ -46,7 +46,8 @@ def sign(x: jax.Array) -> jax.Array:
 
 
 def small_dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.sum(left[:, :, None] * right[None], 1)
+    """Triton would take a sum over the middle axis for a dot, and round its operands to TF32."""
+    return jnp.sum(left[:, None] * right.T[None], 2)
 
 
 FORMULAS: dict[str, Any] = {

@@ -3,6 +3,7 @@
 The operations of a group share one kernel, which takes two tiles and stores each result.
 """
 
+import contextlib
 import functools
 import re
 
@@ -283,6 +284,18 @@ def test_sines_and_roots_are_not_the_fast_approximate_ones():
     ptx = compiler.compile_kernel(request).code.decode()
     assert "sqrt.rn.f32" in ptx
     assert not re.findall(r"\b(?:sin|cos|sqrt)\.approx|\.ftz", ptx)
+
+
+def test_triton_never_turns_a_sum_into_a_rounded_dot():
+    pytest.importorskip("triton")
+
+    def group(x, y):
+        return {"sum": jnp.sum(x[:, :, None] * y[None], 1)}
+
+    function = functools.partial(in_a_kernel, group, interpreting.TARGET)
+    (request,) = printed_kernels("sm_90", function, *tiles(group, "float32"))
+    with contextlib.suppress(compiler.RoundedError):
+        assert b"tf32" not in compiler.compile_kernel(request).code
 
 
 def gather_in_place(target, table, order, x):
