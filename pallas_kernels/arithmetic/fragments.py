@@ -32,6 +32,14 @@ def from_fragments(values: jax.Array, height: int, width: int, warps: int) -> ja
     return parts.transpose(0, 3, 2, 4, 1, 5).reshape(height, -1)
 
 
+def in_float64_order(sheet: Any) -> Any:
+    """The columns reordered, so that a float64 dot's result is the next one's first operand.
+
+    A thread holds neighbouring columns of a result, but every fourth column of such an operand.
+    """
+    return sheet.reshape(len(sheet), -1, 4, 2).swapaxes(2, 3).reshape(sheet.shape)
+
+
 def operand_zeros(ref: Any, height: int, width: int, warps: int) -> jax.Array:
     """A sheet of zeros of the ref's type, spread over threads as a dot wants its first operand."""
     index = 8 * positions(height * width // 8, 0) + positions(8, 1)

@@ -81,6 +81,8 @@ def diagonal_pass(
         operands["left"] = hadamard.hadamard_matrix(tile.row_bits, real)
     if "H" in steps and tile.transforms_columns:
         operands["right"] = hadamard.hadamard_matrix(tile.column_bits, real)
+        if _reorders_columns(tile, real):
+            operands["right"] = fragments.in_float64_order(operands["right"]).T
 
     def kernel(*refs: Any) -> None:
         _kernel(dict(zip(operands, refs[:-1], strict=True)), refs[-1], steps, fill, tile, target)
@@ -125,6 +127,7 @@ def _kernel(
     matrices = {
         axis: refs[side][...] for axis, side in enumerate(["left", "right"]) if side in refs
     }
+    is_reordered = _reorders_columns(tile, out_ref.dtype)
     for number, step in enumerate(steps):
         if step == "D":
             pairs = zip(map(Pair, *planes), phasors, strict=True)
@@ -138,12 +141,19 @@ def _kernel(
             planes, norm = [[sheet * scale for sheet in plane] for plane in planes], norm * scale
         planes = [hadamard.butterflies(plane) for plane in planes]
         for axis, matrix in matrices.items():
+            if axis == 1 and is_reordered:
+                planes = [[*map(fragments.in_float64_order, plane)] for plane in planes]
             planes = [[hadamard.multiply(matrix, s, axis) for s in plane] for plane in planes]
         norm *= growth * 2 ** (tile.column_bits / 2 * tile.transforms_columns)
 
     gain *= 1 / norm
     planes = [[sheet * gain for sheet in plane] for plane in planes]
     place.store(out_ref, planes[0] if interleaved else [*map(interleave, *planes)])
+
+
+def _reorders_columns(tile: DiagonalTile, real: Any) -> bool:
+    """Whether columns reach their dot from another dot's float64 result."""
+    return real == jnp.float64 and tile.row_bits > 0
 
 
 def _planes(pairs: Sequence[Pair]) -> list[list[jax.Array]]:

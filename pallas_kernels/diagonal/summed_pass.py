@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
@@ -52,12 +52,13 @@ def _kernel(
     by_row, by_column = _tables(
         terms, axes, fragments.operand_zeros(terms_ref, side, 2 * summands, 1)
     )
-    row, column = phasor(by_row, target), phasor(by_column, target)
+    # Each summand has a column for its real part, and one, a quarter turn on, for its imaginary
+    # part. Interleaving the parts instead would make Triton shuffle them between threads.
+    quarter = (positions(2 * summands, 1) & 1).astype(terms_ref.dtype) << 30
+    row, column = phasor(by_row + quarter, target), phasor(by_column - quarter, target)
     # The sums are made transposed, and then lie in registers as the next dot wants them.
-    left = hadamard.halves(interleave(column.re, column.imag))
-    rights = [
-        hadamard.halves(interleave(*parts).T) for parts in [(row.re, -row.imag), (row.imag, row.re)]
-    ]
+    left = hadamard.halves(column.re)
+    rights = [hadamard.halves(part.T) for part in (row.re, row.imag)]
     (theta,) = terms.on_sheets(index_bits(axes, (side, side), 0, terms_ref.dtype), 0)
     own = phasor(theta + fragments.operand_zeros(terms_ref, side, side, 1).T, target)
     own = own.scaled(
@@ -96,14 +97,14 @@ def _kernel(
 
 def _tables(terms: Terms, axes: list[tuple[int, int]], zeros: jax.Array) -> list[jax.Array]:
     """The two parts of the summed bits' terms: a line for each row or column of the sheet."""
-    by_row = by_column = deinterleave(zeros).re
-    lines, summand = (positions(n, axis).astype(zeros.dtype) for axis, n in enumerate(by_row.shape))
+    by_row = by_column = zeros
+    lines, parts = (positions(n, axis).astype(zeros.dtype) for axis, n in enumerate(zeros.shape))
     rows, columns = (
         {bit: (lines >> position) & 1 for bit, (on, position) in enumerate(axes) if on == axis}
         for axis in (0, 1)
     )
     for k, bit in enumerate(range(len(axes), terms.count)):
-        value = (summand >> k) & 1
+        value = (parts >> k + 1) & 1
         by_row += value * terms.slope(bit, rows)
         by_column += value * functools.reduce(jnp.add, terms.couplings(bit, columns))
         rows[bit] = value

@@ -1,4 +1,4 @@
-"""Tiles for diagonal circuits: pure functions of shape, type and device, measured on an H200."""
+"""Tiles for diagonal circuits: pure functions of shape, type and device, measured on Hopper."""
 
 import dataclasses
 
@@ -89,11 +89,11 @@ def mirrored_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> Mi
     """For circuits with one Hadamard layer after the first. None where other passes are better."""
     if dtype != np.complex64 or not target.is_large or not 15 <= qubits <= 20:
         return None
-    # The factors of more than seven summed bits would not fit the registers.
-    row_bits = max(6, qubits - 13)
+    # The factors of more than six summed bits crowd the registers, and twice the rows save one.
+    row_bits, program_bits = (6, 11) if qubits <= 18 else (7, 9)
     summed_bits = qubits - row_bits - 6
-    # A program is dear to start, so it takes as many steps as still leave the device full.
-    step_bits = ceil_log2(rows) + summed_bits - (16 - row_bits)
+    # A program is slow to start, so it takes as many steps as still leave the device full.
+    step_bits = ceil_log2(rows) + summed_bits - program_bits
     return MirroredTile(row_bits, 5, summed_bits, min(max(step_bits, 1), summed_bits - 1))
 
 
