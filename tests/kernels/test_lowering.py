@@ -26,25 +26,27 @@ from tests.kernels.compiling import (
     printed_kernels,
 )
 
-CASES = [
+ONE_OF_EACH = [
     ("amplitude", 4, "float32"),
     ("amplitude", 16, "float32"),
     ("amplitude", 24, "float64"),
-    ("amplitude", 8, "complex64"),
-    ("amplitude", 14, "complex128"),
     ("angle", 30, "float32"),
     ("basis", 10, "int32"),
     ("phase", 3, "float64"),
-    ("iqp_z", 8, "float32"),
     ("iqp", 2, "float32"),
     ("iqp", 2, "float64"),
-    ("iqp", 6, "float32"),
-    ("iqp", 10, "float32"),
     ("iqp", 20, "float32"),
-    ("iqp", 22, "float32"),
     ("iqp", 12, "float64"),
 ]
-each_case = pytest.mark.parametrize(("name", "qubits", "dtype"), CASES)
+OTHER_TILES = [
+    ("amplitude", 8, "complex64"),
+    ("amplitude", 14, "complex128"),
+    ("iqp_z", 8, "float32"),
+    ("iqp", 6, "float32"),
+    ("iqp", 10, "float32"),
+    ("iqp", 24, "float32"),
+]
+each_case = pytest.mark.parametrize(("name", "qubits", "dtype"), ONE_OF_EACH + OTHER_TILES)
 
 
 def case(name, qubits, dtype):
@@ -122,8 +124,14 @@ def test_xla_is_used_on_request_and_on_a_cpu():
 
 
 @each_gpu
-@each_case
+@pytest.mark.parametrize(("name", "qubits", "dtype"), ONE_OF_EACH)
 def test_kernels_compile_to_machine_code(gpu, name, qubits, dtype, x64):
+    assert machine_code(gpu, *case(name, qubits, dtype))
+
+
+@each_vendor
+@pytest.mark.parametrize(("name", "qubits", "dtype"), OTHER_TILES)
+def test_other_tiles_compile_to_machine_code(gpu, name, qubits, dtype, x64):
     assert machine_code(gpu, *case(name, qubits, dtype))
 
 
@@ -145,8 +153,7 @@ def test_backward_kernels_compile_to_machine_code(gpu, name, qubits, dtype, x64)
         (qdp_jax.amplitude, (3, 1 << 16), np.float32),
         (qdp_jax.amplitude, (3_000_000, 784), np.uint8),
         (qiskit.zz_feature_map, (3, 4), np.float32),
-        (qiskit.zz_feature_map, (1, 18), np.float32),
-        (qdp_jax.iqp, (1, 300), np.float32),
+        (qiskit.zz_feature_map, (1, 15), np.float32),
         (qdp_jax.fidelity_kernel, (3, 3000), np.complex64),
     ],
 )

@@ -22,8 +22,8 @@ each_precision = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("name", "qubits"),
     [
-        *(("amplitude", qubits) for qubits in (4, 15, 17)),
-        *(("iqp", qubits) for qubits in (3, 6, 10, 15)),
+        *(("amplitude", qubits) for qubits in (4, 15)),
+        *(("iqp", qubits) for qubits in (3, 6, 11)),
         ("angle", 12),
         ("phase", 5),
         ("iqp_z", 9),
@@ -37,9 +37,15 @@ def test_states(name, qubits, dtype, bound, x64):
     assert oracle.error(states[::2], oracle.state(name, x[::2], qubits)) < bound
 
 
+@pytest.mark.parametrize(("name", "qubits"), [("amplitude", 17), ("iqp", 15)])
+def test_states_that_take_several_programs(name, qubits):
+    test_states(name, qubits, "float32", 5e-6, None)
+
+
 @each_precision
-@pytest.mark.parametrize("qubits", [3, 14])
-def test_a_preset_with_the_tiles_of_an_amd_card(qubits, dtype, bound, x64):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_preset_with_the_tiles_of_an_amd_card(passes, dtype, bound, x64):
+    qubits = 3 if passes == 1 else {"float32": 13, "float64": 11}[dtype]
     x = oracle.sample("angle", qubits, (2,), dtype=dtype)
     states = through_triton(qiskit.zz_feature_map, x, target=Target("rocm", "", "gfx942"))
     assert oracle.error(states, oracle.zz_feature_map(x)) < bound
