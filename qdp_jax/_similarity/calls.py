@@ -47,7 +47,7 @@ class Quantity(abc.ABC):
     ) -> jax.Array:
         """The result within `limit` bytes, with NaN where a row is invalid."""
 
-    def finished(self, matrix: jax.Array, y_is_x: bool, *parameters: Any) -> jax.Array:
+    def finished(self, matrix: jax.Array, spec: Spec, y_is_x: bool, *parameters: Any) -> jax.Array:
         """What is left to do on the whole matrix, however it is sharded."""
         return matrix
 
@@ -202,7 +202,7 @@ def _result(
 ) -> tuple[jax.Array, Any]:
     """The matrix and, if asked for, the first invalid row of x and of y, or else their lengths."""
     matrix = _matrix(spec, options, data, constants)
-    matrix = options.quantity.finished(matrix, len(data) == 1, *parameters)
+    matrix = options.quantity.finished(matrix, spec, len(data) == 1, *parameters)
     if not options.finds_invalid or not matrix.size:
         return matrix, None
     is_nan = jnp.isnan(matrix)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from qdp_jax._encodings.families.product import Product
 from qdp_jax._encodings.registry import EncodingLike
-from qdp_jax._encodings.spec import EncoderSpec
+from qdp_jax._encodings.spec import EncoderSpec, Spec
 from qdp_jax._similarity import calls, forms
 from qdp_jax._similarity.tiling import Pairwise
 
@@ -70,8 +71,9 @@ class _Fidelities(calls.Quantity):
         op.tile_rows(backward=True)
         return op(x, y, *constants)
 
-    def finished(self, matrix: jax.Array, y_is_x: bool, *parameters: Any) -> jax.Array:
-        if not y_is_x:
+    def finished(self, matrix: jax.Array, spec: Spec, y_is_x: bool, *parameters: Any) -> jax.Array:
+        # A product state is at a distance of exactly 0 from itself.
+        if not y_is_x or isinstance(spec.encoding, Product):
             return matrix
         is_one = jnp.eye(len(matrix), dtype=np.bool_) & (jnp.abs(matrix - 1) < forms.ROUNDING)
         return forms.corrected(matrix, jnp.where(is_one, 1, matrix))

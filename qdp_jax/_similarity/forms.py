@@ -150,9 +150,7 @@ def _over_qubits(combine: Any, start: float, a: jax.Array, b: jax.Array | None) 
 
     def grouped(vectors: jax.Array) -> jax.Array:
         padded = jnp.pad(vectors, ((0, 0), (0, -qubits % size), (0, 0)))
-        groups = padded.transpose(1, 2, 0).reshape(-1, size, vectors.shape[2], len(vectors))
-        # Or XLA may compute the vectors again for each entry, and round the two sides differently.
-        return jax.lax.optimization_barrier(groups)
+        return padded.transpose(1, 2, 0).reshape(-1, size, vectors.shape[2], len(vectors))
 
     @jax.checkpoint
     def include(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -162,7 +160,8 @@ def _over_qubits(combine: Any, start: float, a: jax.Array, b: jax.Array | None) 
         return total, None
 
     left = grouped(a)
-    right = left if b is None else grouped(b)
+    # Or XLA may compute the vectors again for each entry, and round the two sides differently.
+    left, right = jax.lax.optimization_barrier((left, left if b is None else grouped(b)))
     first = jnp.full((left.shape[-1], right.shape[-1]), start, a.dtype)
     return jax.lax.scan(include, first, (left, right))[0]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from qdp_jax._encodings.registry import EncodingLike
-from qdp_jax._encodings.spec import EncoderSpec
+from qdp_jax._encodings.spec import EncoderSpec, Spec
 from qdp_jax._similarity import calls, forms
 from qdp_jax._similarity.tiling import Pairwise, Readings
 
@@ -105,5 +105,5 @@ class _Projected(Expectations):
         op.tile_rows(backward=True)
         return op(first, second)
 
-    def finished(self, matrix: jax.Array, y_is_x: bool, *parameters: Any) -> jax.Array:
+    def finished(self, matrix: jax.Array, spec: Spec, y_is_x: bool, *parameters: Any) -> jax.Array:
         return _gaussian(matrix, *parameters) if parameters else matrix
