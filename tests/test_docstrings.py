@@ -14,10 +14,11 @@ import pytest
 import qdp_jax
 from qdp_jax import compat
 
+# In an editable install, `__path__` also holds the root of the checkout.
 MODULES = ["qdp_jax"] + [
     f"{package.__name__}.{module.name}"
     for package in (qdp_jax, compat)
-    for module in pkgutil.iter_modules(package.__path__)
+    for module in pkgutil.iter_modules([str(pathlib.Path(package.__file__).parent)])
     if not module.name.startswith("_") and module.name not in ("compat", "pallas_kernels")
 ]
 OPTIONAL = {"pennylane", "qiskit", "sklearn", "torch"}
