@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from benchmarks import training_step
-from benchmarks.timing import wall_ms
+from benchmarks.timing import back_to_back_ms
 
 OURS, PEER = "qdp_jax.qubit", "default.qubit"
 # On a GPU the peer's float32 products run at reduced precision.
@@ -26,12 +26,15 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
         return
     rows = 256 if jax.default_backend() == "gpu" else 32
     size = (3, 4, 2) if quick else (12, rows, training_step.LAYERS)
-    steps = {(PEER, way): step for way, step in training_step.peer_steps(*size).items()}
+    steps = {}
     for way in training_step.WAYS:
         # Or the second way would reuse what the first has traced.
         jax.clear_caches()
         steps[OURS, way] = training_step.step(OURS, way, *size)
     wanted_loss, wanted_gradient = _in_float64(*size)
+    steps |= {(PEER, way): step for way, step in training_step.peer_steps(*size).items()}
+    calls: Any = {key: step.call for key, step in steps.items()}
+    times: Any = back_to_back_ms(calls, 1, 9, jax.block_until_ready)
 
     job, results = "{} qubits, {} rows, {} layers".format(*size), []
     for (name, way), step in steps.items():
@@ -42,9 +45,8 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
         )
         if not error < BOUNDS[name]:
             raise AssertionError(f"{name} by {way} is off by {error}.")
-        ms = wall_ms(step.call, 31 if name == OURS else 5)
         results.append(
-            {"job": job, "device": name, "batch by": way, "ms": ms}
+            {"job": job, "device": name, "batch by": way, "ms": times[name, way]}
             | {"compile s": step.compile_seconds, "error": float(error)}
         )
         yield results[-1]

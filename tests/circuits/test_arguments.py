@@ -49,7 +49,10 @@ STARTED = Circuit(3, initial=np.eye(8))
         (lambda: qdp_jax.expectation(THREE, {"Z0": np.nan}), "and finite, got nan"),
         (lambda: qdp_jax.expectation(THREE, {"Z0": 10**400}), "and finite"),
         (lambda: qdp_jax.expectation(THREE, {"Z0": [[1], []]}), "must be a real number"),
-        (lambda: qdp_jax.expectation(THREE, {"Z0": np.timedelta64(3, "s")}), "must be a real number"),
+        (
+            lambda: qdp_jax.expectation(THREE, {"Z0": np.timedelta64(3, "s")}),
+            "must be a real number",
+        ),
         (lambda: qdp_jax.expectation(THREE, {"Z0": jax.random.key(0)}), "must be a real number"),
         (lambda: qdp_jax.expectation(THREE, {0: 1}), "is a string"),
         (lambda: qdp_jax.expectation(THREE, [["Z0"]]), "An observable is"),
