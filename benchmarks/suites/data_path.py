@@ -48,7 +48,7 @@ def run(quick: bool) -> Iterator[Row]:
     for busy_cores in (0, _CORES // 2):
         job = f"encode, {BATCH_SIZE} float64 rows, {busy_cores} of {_CORES} cores busy"
         with busy(busy_cores):
-            yield _small_encodes(job, batches, mahout, calls=4 if quick else 144)
+            yield _small_encodes(job, batches, mahout, calls=4 if quick else 288)
 
 
 def _row(job: str, ms: float, peer: str, peer_ms: float | None, **more: Any) -> Row:
@@ -96,7 +96,7 @@ def _loaders(images: np.ndarray, platform: str, rounds: int) -> Iterator[Row]:
 
 
 def _uploads(x: np.ndarray) -> Iterator[Row]:
-    """The sides take turns, and the bus is one copy by PyTorch of the array that is pinned."""
+    """The bus is one copy by PyTorch of the array that is pinned."""
     job, torch = f"upload, {x.nbytes >> 20} MiB", torch_on_gpu()
     pinned = torch.from_numpy(x).pin_memory() if torch else x.copy()
     calls = {
@@ -106,16 +106,16 @@ def _uploads(x: np.ndarray) -> Iterator[Row]:
     before, expected = diagnostics.counters(), jax.device_put(x)
     if not all(jnp.array_equal(call(), expected) for call in calls.values()):
         raise AssertionError("The upload changed the array.")
+    bus = None
     if torch:
         if diagnostics.counters().since(before).unstaged_bytes != x.nbytes:
             raise AssertionError("The pinned array was staged.")
-        calls["bus"] = functools.partial(torch.empty_like(pinned, device="cuda").copy_, pinned)
-    times = _in_turns_ms(calls, 11)
-    if torch:
-        yield _row(f"{job}, pinned", times["pinned"], "the bus", times["bus"])
-    yield _row(f"{job}, pageable", times["pageable"], "the bus", times.get("bus"))
-    copy = _threaded_copy_ms(x, np.asarray(pinned))
-    yield _row(f"{job}, pageable", times["pageable"], "the host's threaded copy", copy)
+        copy = functools.partial(torch.empty_like(pinned, device="cuda").copy_, pinned)
+        ms, bus = _in_turns_ms({"ours": calls["pinned"], "bus": copy}, 11).values()
+        yield _row(f"{job}, pinned", ms, "the bus", bus)
+    ms, host = wall_ms(calls["pageable"], 11), _threaded_copy_ms(x, np.asarray(pinned))
+    yield _row(f"{job}, pageable", ms, "the bus", bus)
+    yield _row(f"{job}, pageable", ms, "the host's threaded copy", host)
 
 
 def _threaded_copy_ms(x: np.ndarray, target: np.ndarray) -> float:
@@ -148,7 +148,7 @@ def _small_encodes(
     peer = {}
     if mahout:
         check(mahout(batches[0])[::7].cpu().numpy(), batches[0][::7])
-        peer = _call_times(mahout, batches, calls // 3)
+        peer = _call_times(mahout, batches, calls // 6 + 1)
     check(np.asarray(qdp_jax.encode(batches[0]))[::7], batches[0][::7])
     more = _staging_times(batches, calls) | {"peer mean ms": peer.get("mean ms")}
     return _row(job, more.pop("ms"), "Mahout", peer.get("ms"), **more)
