@@ -22,7 +22,7 @@ from qdp_jax._readers.reader import (
 class ArrayReader(Reader):
     """An array of which `fetch(index)` returns `array[index]`, for a slice of the first axis.
 
-    With `gives_views`, that costs nothing whatever its size, and each row lies in one piece.
+    With `is_in_place`, that costs nothing whatever its size, and each row lies in one piece.
     """
 
     seekable = True
@@ -34,7 +34,7 @@ class ArrayReader(Reader):
         fetch: Callable[[slice], np.ndarray],
         selection: Selection,
         labels: Any = None,
-        gives_views: bool = False,
+        is_in_place: bool = False,
     ) -> None:
         if not holds_numbers(dtype):
             raise Refusal(
@@ -49,11 +49,12 @@ class ArrayReader(Reader):
         check_size(rows, self._stored_width)
         if labels is not None and labels.shape[:1] != (rows,):
             raise Refusal(f"there are {rows} rows, but the labels have the shape {labels.shape}.")
-        self._fetch, self._labels, self._gives_views = fetch, labels, gives_views
+        self._fetch, self._labels, self._is_in_place = fetch, labels, is_in_place
         self._features, self._label = _positions(selection, self._stored_width)
         self.part_rows = [rows]
         self.width = self._stored_width if self._features is None else len(self._features)
         self.dtype = dtype.newbyteorder("=")
+        self.gives_views = is_in_place and dtype.isnative and self._features is None
         if labels is not None or self._label is not None:
             self.label_dtype = self.dtype if labels is None else labels.dtype
             self.label_shape = () if labels is None else labels.shape[1:]
@@ -66,7 +67,7 @@ class ArrayReader(Reader):
             yield self._block(rows, index, self._fetch(slice(None) if self._is_one_row else index))
 
     def picker(self) -> Callable[[np.ndarray], Block] | None:
-        if not self._gives_views:
+        if not self._is_in_place:
             return None
         stored = self._fetch(slice(None)).reshape(-1, self._stored_width)
         return lambda rows: self._block(rows, rows, stored[rows])
@@ -96,8 +97,8 @@ def from_array(array: Any, selection: Selection, labels: Any = None) -> Reader:
         return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
     is_plain = isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray)
-    gives_views = is_plain and array.flags.c_contiguous and isinstance(labels, np.ndarray | None)
-    return ArrayReader(tuple(array.shape), array.dtype, fetch, selection, labels, gives_views)
+    is_in_place = is_plain and array.flags.c_contiguous and isinstance(labels, np.ndarray | None)
+    return ArrayReader(tuple(array.shape), array.dtype, fetch, selection, labels, is_in_place)
 
 
 def _with_an_axis(array: Any) -> Any:

@@ -128,6 +128,7 @@ class Reader(abc.ABC):
     label_dtype: np.dtype | None = None
     label_shape: tuple[int, ...] = ()  # Of one row's label.
     names: tuple[str, ...] | None = None  # Of the feature columns.
+    gives_views = False  # Whether its blocks are views of memory or of a mapped file.
 
     @property
     def layout(self) -> tuple:

@@ -88,6 +88,9 @@ class Source:
         self.file_starts = np.cumsum([0, *(sum(reader.part_rows) for _, reader in readers)])
         self.num_rows = int(self.file_starts[-1])
         self._row_bytes = self.width * self.dtype.itemsize
+        self._gives_views = transform is None and all(
+            reader.gives_views and reader.dtype == self.dtype for _, reader in readers
+        )
         self._stored: Source | None = None
         self._transform: RowTransform | None = None
         if transform is not None:
@@ -145,7 +148,10 @@ class Source:
 
     def blocks(self, spans: Iterable[range] | None = None) -> Generator[Block]:
         """Yields the rows of each span in turn, or all rows. Close it to stop its threads."""
-        return threads.chain_ahead(self._tasks([range(self.num_rows)] if spans is None else spans))
+        tasks = self._tasks([range(self.num_rows)] if spans is None else spans)
+        if self._gives_views:  # To start threads would take longer than to make them.
+            return (block for task, _ in tasks for block in task)
+        return threads.chain_ahead(tasks)
 
     def picker(self) -> Callable[[np.ndarray], Block] | None:
         """As `Reader.picker`. The pages of a mapped file are let go along with the function."""
@@ -230,7 +236,8 @@ class Source:
                 if labels is not None:
                     labels = labels.astype(self.label_dtype, copy=copy)
                 block = Block(rows, features.astype(self.stored.dtype, copy=copy), labels)
-                if member.file is not None and member.file.has_changed():
+                # A local file is checked once its rows are copied, by `check_unchanged`.
+                if member.file and not member.file.is_local and member.file.has_changed():
                     raise Refusal(CHANGED)
                 while span is not None and span.start < rows.stop:
                     yield block.take(slice(max(span.start - position, 0), span.stop - position))

@@ -38,8 +38,8 @@ def open_file(file: File, selection: Selection) -> Reader:
         stored = values(0, shape[0] * width) if whole is None else whole
         return stored.reshape(shape, order="F")[index]
 
-    gives_views = file.is_local and not is_fortran
-    reader = ArrayReader(shape, dtype, fetch, selection, gives_views=gives_views)
+    is_in_place = file.is_local and not is_fortran
+    reader = ArrayReader(shape, dtype, fetch, selection, is_in_place=is_in_place)
     # In Fortran order each row is spread over the whole file, which is worth fetching only once.
     whole = values(0, math.prod(shape)) if is_fortran and not file.is_local else None
     return reader
