@@ -96,9 +96,10 @@ def uncommitted(array: jax.Array) -> jax.Array:
 def cpu_views(array: jax.Array, parts: int) -> list[jax.Array]:
     """`jnp.split` of an array on a CPU, with no copy. `device_put` takes four times as long."""
     views = np.split(np.asarray(array), parts)
-    aval = jax.core.ShapedArray(views[0].shape, array.dtype)
+    aval = jax.typeof(array).update(shape=views[0].shape)
     sharding, devices, committed = array.sharding, list(array.devices()), array.committed
-    return [pxla.batched_device_put(aval, sharding, [view], devices, committed) for view in views]
+    with jax.enable_x64(True), jax.transfer_guard("allow"):
+        return [pxla.batched_device_put(aval, sharding, [v], devices, committed) for v in views]
 
 
 def has_started() -> bool:

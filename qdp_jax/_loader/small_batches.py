@@ -22,6 +22,8 @@ from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 _GROUP_BYTES = 16 << 20  # Of rows and states.
 _GROUP_BATCHES = 32
+# XLA gives one encoder only a few of a CPU's cores, but runs several side by side.
+_CPU_PARTS = 4
 
 
 def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
@@ -89,19 +91,33 @@ def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterat
 
 
 def _start_on_host(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
-    """A CPU needs no upload. Its batches share the group's memory, since a copy costs too much."""
+    """A CPU needs no upload. Its batches share their part's memory, since a copy costs too much."""
     _keep_freed_pages()
-    blocks = _filled_up(group, batches)
-    rows = transfer.copied(blocks, job.narrowing, job.row_dtype)
+    parts = _CPU_PARTS if batches >= 4 * _CPU_PARTS else 1
+    part_batches = -(-batches // parts)
+    blocks = _filled_up(group, parts * part_batches)
+    rows = transfer.copied(blocks, job.narrowing, job.row_dtype).reshape(parts, -1, job.width)
     with slots.eagerly_on(device or default_device()), jax.transfer_guard_host_to_device("allow"):
-        joint = compiled(_encode, rows.shape, job, device)(rows)
-        states = jax_internals.cpu_views(joint, batches)[: group.batches]
+        results = compiled(_encode_each, rows.shape, job, device)(*rows)
+    return _checked_on_host(results, part_batches, group, job)
+
+
+def _checked_on_host(
+    parts: list[jax.Array], part_batches: int, group: Group, job: Job
+) -> Iterator[jax.Array]:
     # A built-in encoding fills all of an invalid row, so one amplitude tells. To search within the
     # call would keep XLA from making the states in one pass.
-    (invalid,) = np.nonzero(~np.isfinite(np.asarray(joint)[:, 0]))
+    (invalid,) = np.nonzero(~np.isfinite(_first_amplitudes(parts)))
+    error = None
     if job.raises and len(invalid):
-        return _up_to(invalid_rows.error(job, 0, blocks, int(invalid[0])), states)
-    return iter(states)
+        error = invalid_rows.error(job, 0, [b.features for b in group.blocks], int(invalid[0]))
+    states = [batch for part in parts for batch in jax_internals.cpu_views(part, part_batches)]
+    yield from _up_to(error, states[: group.batches])
+
+
+@memory.raises_memory_error
+def _first_amplitudes(parts: list[jax.Array]) -> np.ndarray:
+    return np.concatenate([np.asarray(part)[:, 0] for part in parts])
 
 
 @functools.cache
@@ -113,8 +129,8 @@ def _keep_freed_pages() -> None:
     np.empty(30 << 20, np.uint8)
 
 
-def _encode(job: Job, device: jax.Device | None, rows: jax.Array) -> jax.Array:
-    return _committed(job.spec.of_rows(rows), device)
+def _encode_each(job: Job, device: jax.Device | None, *parts: jax.Array) -> list[jax.Array]:
+    return [_committed(job.spec.of_rows(rows), device) for rows in parts]
 
 
 def _encode_and_split(

@@ -123,6 +123,13 @@ def test_grouped_batches_keep_double_precision(each_way):
     assert_allclose(np.concatenate(list(loader)), unit_rows(X[:100]), atol=1e-14)
 
 
+def test_grouped_batches_come_under_a_transfer_guard_and_a_mesh():
+    mesh = Mesh(jax.devices()[:1], "rows")
+    with jax.transfer_guard("disallow"), jax.set_mesh(mesh):
+        doubled = [jax.jit(lambda s: s + s)(states) for states in Loader(X, batch_size=4)]
+    assert_allclose(np.concatenate(doubled), 2 * unit_rows(X), atol=1e-6)
+
+
 def test_a_state_may_hold_numpy_and_jax_scalars():
     loader = Loader(X, batch_size=10, labels=ROWS)
     saved = loader.get_state() | {"batch": 9}
