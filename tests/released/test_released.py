@@ -65,7 +65,9 @@ def _with_default(parameter, given):
 def test_the_commands_flags():
     now, then = cases.flags(), recorded("flags")
     for flag, (*usage, choices) in then.items():
-        assert now[flag][:3] == usage, flag
+        # Only older Pythons call an argument required that may have no value at all.
+        compared = 2 if usage[0] == "*" else 3
+        assert now[flag][:compared] == usage[:compared], flag
         assert set(choices) <= set(now[flag][3]), flag
     assert not [flag for flag in now.keys() - then.keys() if now[flag][2]]
 
