@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,9 @@ corrected.defjvp(lambda primals, tangents: (corrected(*primals), tangents[0]))
 @dataclasses.dataclass(frozen=True)
 class Form(abc.ABC):
     """Sizes count real values, and bound what XLA holds at once, temporaries included."""
+
+    # Whether `block` needs no memory for each entry but the result's, unless it is differentiated.
+    is_elementwise: ClassVar[bool] = False
 
     qubits: int
     real: np.dtype
@@ -100,6 +103,8 @@ class _BlochVectors(Form):
     Unlike (1 + r·s) / 2, that form loses nothing near 1, however many qubits there are.
     """
 
+    is_elementwise = True
+
     encoding: Product
 
     def features(self, rows: jax.Array, *constants: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -132,6 +137,8 @@ class Distances(Form):
 
     They are summed from differences, since |r|² + |s|² − 2 r·s would lose the small ones.
     """
+
+    is_elementwise = True
 
     def features(self, rows: jax.Array, *constants: jax.Array) -> tuple[jax.Array, jax.Array]:
         valid = jnp.isfinite(rows).all(1, keepdims=True)

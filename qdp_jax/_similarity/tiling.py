@@ -21,6 +21,7 @@ class Pairwise(RowOp):
     memory_limit: int
     y_is_x: bool
     num_constants: int
+    is_differentiated: bool = False
 
     @property
     def implementation(self) -> str | None:  # type: ignore[override]
@@ -35,7 +36,7 @@ class Pairwise(RowOp):
 
     def for_derivatives(self) -> "Pairwise":
         # A derivative moves x or y alone, and may see other rows of x than y holds.
-        return dataclasses.replace(self, y_is_x=False)
+        return dataclasses.replace(self, y_is_x=False, is_differentiated=True)
 
     def xla(self, *operands: jax.Array) -> jax.Array:
         return self._matrix(None, *operands)
@@ -52,6 +53,10 @@ class Pairwise(RowOp):
             raise _too_small("One pair of", self.form, 2 * row + entry, self.memory_limit)
         return rows
 
+    def _needs_no_tiles(self, rows: int) -> bool:
+        size = rows * self.form.row_size(backward=False) * self.form.real.itemsize
+        return self.form.is_elementwise and not self.is_differentiated and size <= self.memory_limit
+
     def _matrix(
         self, target: Target | None, x: jax.Array, y: jax.Array, *constants: jax.Array
     ) -> jax.Array:
@@ -60,9 +65,10 @@ class Pairwise(RowOp):
         # A device that holds only some of x's rows has no use for symmetry.
         symmetric = self.y_is_x and x.shape == y.shape
         most = self.tile_rows(backward=target is None)
-        if symmetric and len(x) <= most:
-            features, valid = self.form.features(x, *constants)
-            return jnp.where(valid & valid.T, self.form.block(features, None, target), jnp.nan)
+        if (symmetric and len(x) <= most) or self._needs_no_tiles(len(x) + len(y)):
+            a, a_valid = self.form.features(x, *constants)
+            b, b_valid = (None, a_valid) if symmetric else self.form.features(y, *constants)
+            return jnp.where(a_valid & b_valid.T, self.form.block(a, b, target), jnp.nan)
         (height, tops), (width, lefts) = _cut(len(x), most), _cut(len(y), most)
         corners = [(i, j) for i in tops for j in lefts if i <= j or not symmetric]
 

@@ -59,7 +59,8 @@ def test_product_state_and_complex_amplitudes(x64):
 @pytest.mark.parametrize(
     ("name", "qubits", "rows", "limit"),
     [
-        ("angle", 3, 1797, 1 << 26),
+        ("angle", 3, 37, 20_000),
+        ("amplitude", 3, 1797, 1 << 26),
         ("phase", 5, 37, None),
         ("amplitude", 11, 37, None),
         ("iqp", 5, 37, None),
