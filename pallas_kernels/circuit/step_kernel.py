@@ -43,9 +43,14 @@ class StepKernel:
         fill: float,
         target: Target,
     ) -> None:
-        self._tiles, self._operands = tiles_for(qubits, dtype), [*quarters, *valid]
+        self._tiles, self._operands = tiles_for(qubits, dtype, target.is_large), [*quarters, *valid]
         self._options = _Options(target, bool(np.isnan(fill)))
-        self.tiles = [steps.TileBits(t.bit_order, t.transformed_mask) for t in self._tiles]
+        # With 64 terms, complex128's smaller tiles spill registers and run four times as long.
+        most_terms = 32 if dtype == np.complex128 and self._tiles[0].warps < 4 else 64
+        self.tiles = [
+            steps.TileBits(tile.bit_order, tile.transformed_mask, most_terms)
+            for tile in self._tiles
+        ]
 
     def visit(
         self, tile: int, table: jax.Array, states: Sequence[jax.Array]

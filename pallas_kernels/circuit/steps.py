@@ -77,10 +77,11 @@ def reordered(masks: Any, bit_order: Sequence[int]) -> np.ndarray:
 
 
 class TileBits(NamedTuple):
-    """The index's bits as a tile's kernel numbers them, and the mask of those it transforms."""
+    """The index's bits in a tile's order, the mask of those it transforms, and its widest slot."""
 
     order: Sequence[int]
     transformed: int
+    most_terms: int = _WIDTHS[-1]
 
 
 def tables_for(
@@ -95,7 +96,8 @@ def tables_for(
     visits = _visits(steps, tiles, route, most_slots)
     for position, tile in enumerate(route):
         each_round = visits[position :: len(route)]
-        width = best_width([len(action) for each in each_round for action in each if action])
+        counts = [len(action) for each in each_round for action in each if action]
+        width = min(best_width(counts), tiles[tile].most_terms)
         rounds = [_slots(actions, width) for actions in each_round]
         if len(tiles) == 1:
             rounds = _cut(rounds[0], most_slots)

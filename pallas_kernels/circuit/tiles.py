@@ -72,11 +72,16 @@ class Tile:
         return -(-rows // self.height) if self.has_lines else rows << self.outer_bits
 
 
-def tiles_for(qubits: int, dtype: np.dtype) -> list[Tile]:
-    """Tiles that between them transform every bit once, lowest bits first."""
+def tiles_for(qubits: int, dtype: np.dtype, is_large: bool = False) -> list[Tile]:
+    """Tiles that between them transform every bit once, lowest bits first.
+
+    `is_large` says that the card has over 64 KiB of shared memory for a program.
+    """
     if qubits <= _LINE_BITS:
         return [Tile(qubits, qubits, qubits, 0, MIN_SIDE, max(1 << qubits, MIN_SIDE), 1)]
     most, least_low, alone = _LIMITS[np.dtype(dtype).name]
+    # In complex128 a larger tile is slower, until its fewer passes and wider slots make up for it.
+    most += is_large and dtype == np.complex128 and qubits > 16
     bits = min(qubits, most)
     width = max(1 << bits // 2, MIN_SIDE)
     height = max((1 << bits) // width, MIN_SIDE)

@@ -74,11 +74,12 @@ def test_cnots_make_no_step_and_constants_cancel():
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
-def test_the_tiles_transform_each_bit_once(dtype):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_tiles_transform_each_bit_once(dtype, is_large):
     for qubits in range(1, 31):
         bits = [
             bit
-            for tile in tiles_for(qubits, np.dtype(dtype))
+            for tile in tiles_for(qubits, np.dtype(dtype), is_large)
             for bit, flag in zip(
                 tile.bit_order, tile.transformed(1) + tile.transformed(0), strict=False
             )

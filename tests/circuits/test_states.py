@@ -41,7 +41,7 @@ def test_random_circuits(qubits, implementation):
     assert_states_close(actual, oracle.states(qubits, calls, rows, initial, order))
 
 
-@sizes(xla=[4], interpret=[11], pallas=[2, 7, 9, 13, 19])
+@sizes(xla=[4], interpret=[11, 17], pallas=[2, 7, 9, 13, 19])
 @pytest.mark.usefixtures("x64")
 def test_random_circuits_in_complex128(qubits, implementation):
     calls = random_calls(qubits, qubits, 2, None if qubits < 15 else 10, np.float64, 1000)
