@@ -1,42 +1,73 @@
-"""Draws the README's chart from the encoders' results: python -m benchmarks.chart"""
+"""Draws the manual's charts from benchmarks/results: python -m benchmarks.chart"""
 
 import json
 import pathlib
+from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 ROOT = pathlib.Path(__file__).parents[1]
-QUBITS = 16
-BARS = {
-    "ms": ("qdp_jax", "#1f6feb"),
-    "plain ms": ("plain JAX", "#8b949e"),
-    "Mahout ms": ("Mahout QDP", "#d29922"),
-}
+COLOURS = {"qdp_jax": "#1f6feb", "plain JAX": "#8b949e", "Mahout QDP": "#d29922"}
+ENCODER_QUBITS = 16
+Row = dict[str, Any]
 
 
-def main() -> None:
-    report = json.loads((ROOT / "benchmarks/results/encoders.json").read_text())
+def results(suite: str) -> tuple[list[Row], str]:
+    """The rows, and the device that they were measured on."""
+    report = json.loads((ROOT / f"benchmarks/results/{suite}.json").read_text())
+    return report["rows"], report["machine"]["device"]
+
+
+def bar_chart(rows: list[Row], names: list[str], columns: list[str], title: str) -> Axes:
+    """A group of bars for each row, with a bar for each of `columns`, in the order of `COLOURS`."""
+    axes = Figure(figsize=(8, 3.2), layout="constrained").subplots()
+    width = 0.8 / len(columns)
+    for number, (column, (label, colour)) in enumerate(zip(columns, COLOURS.items(), strict=False)):
+        times = [row[column] for row in rows]
+        places = np.arange(len(rows)) + width * (number + 0.5) - 0.4
+        bars = axes.bar(places, times, 0.92 * width, label=label, color=colour)
+        axes.bar_label(bars, [f"{t:.0f}" if t >= 10 else f"{t:#.2g}" for t in times], fontsize=8)
+    times = [row[column] for row in rows for column in columns]
+    axes.set_xticks(range(len(rows)), names)
+    axes.set(yscale="log", ylim=(min(times) / 3, 2 * max(times)), title=title)
+    axes.set_ylabel("ms, log scale (lower is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def save(axes: Axes, name: str) -> None:
+    axes.legend(ncols=2, frameon=False, loc="upper left")
+    axes.figure.savefig(ROOT / f"docs/images/{name}.png", dpi=130)
+
+
+def training_step() -> None:
+    rows, device = results("circuits")
+    rows = [row for row in rows if row.get("job") == "step, complex64"]
+    names = [
+        f"{row['qubits']} qubits\n{row['rows']:,} rows\n{row['times as fast']:.1f}× as fast"
+        for row in rows
+    ]
+    title = f"One training step of a 10-layer circuit, on an {device}"
+    save(bar_chart(rows, names, ["ms", "plain JAX, ms"], title), "training_step")
+
+
+def encoders() -> None:
+    rows, device = results("encoders")
     rows = [
         row
-        for row in report["rows"]
-        if row.get("qubits") == QUBITS and row["dtype"] == "complex64" and row["plain ms"]
+        for row in rows
+        if row.get("qubits") == ENCODER_QUBITS and row["dtype"] == "complex64" and row["plain ms"]
     ]
-    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
-    places = np.arange(len(rows))
-    for offset, (key, (label, colour)) in enumerate(BARS.items(), -1):
-        times = [row[key] for row in rows]
-        bars = axes.bar(places + 0.27 * offset, times, 0.25, label=label, color=colour)
-        axes.bar_label(bars, [f"{time:.2g}" for time in times], fontsize=8)
+    names, places = [row["encoding"] for row in rows], np.arange(len(rows))
+    title = f"1 GiB of {ENCODER_QUBITS}-qubit states on an {device}"
+    axes = bar_chart(rows, names, ["ms", "plain ms", "Mahout ms"], title)
     floors = [row["floor ms"] for row in rows]
     axes.hlines(floors, places - 0.42, places + 0.42, "black", "dotted", label="memory floor")
-    axes.set_xticks(places, [row["encoding"] for row in rows])
-    axes.set(yscale="log", ylim=(0.1, 90), ylabel="ms (lower is better)")
-    axes.set_title(f"1 GiB of {QUBITS}-qubit states on an {report['machine']['device']}")
-    axes.legend(ncols=2, frameon=False, loc="upper left")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs/images/encoders.png", dpi=130)
+    save(axes, "encoders")
 
 
 if __name__ == "__main__":
-    main()
+    training_step()
+    encoders()
