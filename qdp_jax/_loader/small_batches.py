@@ -22,8 +22,7 @@ from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 _GROUP_BYTES = 16 << 20  # Of rows and states.
 _GROUP_BATCHES = 32
-# XLA gives one encoder only a few of a CPU's cores, but runs several side by side.
-_CPU_PARTS = 4
+_CPU_PARTS = 4  # Of a group on a CPU. A batch that is kept holds on to the memory of its part.
 
 
 def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
