@@ -1,7 +1,8 @@
 """One QNode's training step on `qdp_jax.qubit` and on `default.qubit`, both jitted.
 
-Each device is timed with broadcasting and under `vmap`. The last row sets the peer's best time and
-shortest compilation against ours. `benchmarks/training_step.py` says how to compile the peer ahead.
+Each device is timed with broadcasting and under `vmap`. The last row sets the peer's best time
+against our best, and its shortest compilation against our first. `benchmarks/training_step.py` says
+how to compile the peer ahead.
 """
 
 import importlib.util
@@ -54,8 +55,10 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
     def best(name: str, column: str) -> float:
         return min(row[column] for row in results if row["device"] == name)
 
-    ratios = {column: best(PEER, column) / best(OURS, column) for column in ("ms", "compile s")}
-    yield {"job": job, "device": "ratio of the best", **ratios}
+    # Our second way reuses the GPU kernels that the first has compiled.
+    sooner = best(PEER, "compile s") / steps[OURS, training_step.WAYS[0]].compile_seconds
+    faster = best(PEER, "ms") / best(OURS, "ms")
+    yield {"job": job, "device": "ratio", "ms": faster, "compile s": sooner}
 
 
 def _in_float64(qubits: int, rows: int, layers: int) -> tuple[float, np.ndarray]:
