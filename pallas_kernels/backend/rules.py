@@ -162,7 +162,11 @@ def _same(_: Printer, equation: Any, x: Value) -> list[Value]:
 
 @_rule("qdp_max_contiguous")
 def _max_contiguous(_: Printer, equation: Any, index: Value) -> str:
-    return f"tl.max_contiguous({index}, {[*map(int, equation.params['runs'])]})"
+    runs = [*map(int, equation.params["runs"])]
+    # Told that no axis has a run, Triton 3.6 spreads a warp over rows. Denied any alignment, it
+    # also gives a thread single values, but still sees which axis is contiguous.
+    hint = "multiple_of" if max(runs) == 1 and index.shape[0] > 1 else "max_contiguous"
+    return f"tl.{hint}({index}, {runs})"
 
 
 @_rule("qdp_ptx")

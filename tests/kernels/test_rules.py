@@ -286,6 +286,25 @@ def test_sines_and_roots_are_not_the_fast_approximate_ones():
     assert not re.findall(r"\b(?:sin|cos|sqrt)\.approx|\.ftz", ptx)
 
 
+@pytest.mark.parametrize("run", [1, 2])
+def test_a_warp_reads_along_a_row_whatever_the_run(run):
+    pytest.importorskip("triton")
+
+    def kernel(x_ref, out_ref):
+        rows = ops.positions(32, 0)
+        columns = ops.max_contiguous(128 * rows + ops.positions(64, 1), (1, run))
+        ops.store(out_ref, 0, columns, ops.load(x_ref, 0, columns))
+
+    def copy(x):
+        options = {"programs": 1, "warps": 1, "target": interpreting.TARGET}
+        return launch(kernel, [x], [x], name="copy", **options)
+
+    (request,) = printed_kernels("sm_90", copy, np.ones((1, 4096), np.float32))
+    layouts, _ = compiler.run_stages(request, "ttgir")
+    assert f"sizePerThread = [1, {run}], threadsPerWarp = [1, 32]" in layouts
+    assert "threadsPerWarp = [32, 1]" not in layouts
+
+
 def test_triton_never_turns_a_sum_into_a_rounded_dot():
     pytest.importorskip("triton")
 
