@@ -43,7 +43,7 @@ X = np.ones(3, np.float32)
         (lambda: pennylane.iqp_embedding(X, pattern=[[1, 1]]), ValueError, "different qubits"),
         (lambda: pennylane.iqp_embedding(X, pattern=[[0, 3]]), ValueError, "below 3"),
         (lambda: pennylane.iqp_embedding(X, pattern=iter([(0, 1)])), TypeError, "an iterator"),
-        (lambda: qiskit.zz_feature_map(X, entanglement=len), TypeError, "must list pairs"),
+        (lambda: qiskit.zz_feature_map(X, entanglement=abs), TypeError, "must list pairs"),
         (lambda: qiskit.zz_feature_map(X, entanglement="ring"), ValueError, "must be one of"),
     ],
 )

@@ -70,7 +70,8 @@ def test_deleted_slots_are_replaced(staged):
 
 def test_ctrl_c_and_then_exit_with_work_in_flight():
     process = start("""
-        import threading
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         x = np.random.default_rng(0).random((64, 1 << 16))
         expected = np.asarray(qdp_jax.encode(x))
         try:
