@@ -7,6 +7,9 @@ GPU ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/de
 WITH ?=
 TESTS ?= tests
 
+# Packages are installed without bytecode, and many tests start Python anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 # Named after what it holds, so that asking for something else installs again.
 STAMP = $(VENV)/installed-$(1)-$(firstword $(shell echo '$(GPU) $(WITH)' | cksum))
