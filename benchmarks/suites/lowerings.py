@@ -91,10 +91,16 @@ def _cases(quick: bool) -> list[Case]:
         "basis": (8, 16),
         "phase": (8, 16),
         "iqp_z": (8, 16),
-        "iqp": (4, 6, 10, 12, 16, 20, 22),
+        "iqp": (4, 6, 7, 10, 12, 16, 20, 22),
         "zz_feature_map": (6, 12, 16),
     }
-    wide = {"amplitude": (10, 16), "angle": (6, 16), "phase": (16,), "iqp": (4, 6, 10, 16)}
+    wide = {
+        "amplitude": (10, 16),
+        "angle": (6, 16),
+        "phase": (16,),
+        "iqp": (4, 5, 6, 7, 10, 16),
+        "zz_feature_map": (6, 7, 15, 16, 17),
+    }
     backward = {"amplitude": (12, 16), "angle": (16,), "phase": (12,), "iqp": (12, 16)}
     wide_backward = {"amplitude": (12,), "angle": (12,), "iqp": (10,)}
     return [

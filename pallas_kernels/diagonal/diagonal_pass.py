@@ -132,6 +132,9 @@ def _kernel(
         planes, steps, norm = _planes(phasors), steps[1:], 2 ** (qubits / 2)
         is_invalid = terms.is_flagged
         gain = jnp.where(is_invalid, fill, jnp.ones(is_invalid.shape, out_ref.dtype))
+        # Where warps share a line, Triton would load its terms again to scale a dot's result.
+        if not tile.row_bits and tile.warps > tile.height // 16:
+            planes, gain = _scaled(planes, gain), 1.0
     else:
         sheets, norm = place.load(refs["states"]), 1.0
         if "gain" in refs:
@@ -152,7 +155,7 @@ def _kernel(
         # no value can pass, so that the smallest keep their low bits.
         if number or not is_fresh:
             scale = 2.0 ** math.floor(15 - math.log2(norm * growth))
-            planes, norm = [[sheet * scale for sheet in plane] for plane in planes], norm * scale
+            planes, norm = _scaled(planes, scale), norm * scale
         planes = [hadamard.butterflies(plane) for plane in planes]
         for axis, matrix in matrices.items():
             if axis == 1 and is_reordered:
@@ -160,8 +163,7 @@ def _kernel(
             planes = [[hadamard.multiply(matrix, s, axis) for s in plane] for plane in planes]
         norm *= growth * 2 ** (tile.column_bits / 2 * tile.transforms_columns)
 
-    gain *= 1 / norm
-    planes = [[sheet * gain for sheet in plane] for plane in planes]
+    planes = _scaled(planes, gain * (1 / norm))
     place.store(out_ref, planes[0] if interleaved else [*map(interleave, *planes)])
 
 
@@ -172,6 +174,10 @@ def _reorders_columns(tile: DiagonalTile, real: Any) -> bool:
 
 def _planes(pairs: Sequence[Pair]) -> list[list[jax.Array]]:
     return [[pair.re for pair in pairs], [pair.imag for pair in pairs]]
+
+
+def _scaled(planes: list[list[jax.Array]], factor: Any) -> list[list[jax.Array]]:
+    return [[sheet * factor for sheet in plane] for plane in planes]
 
 
 def _phasors(ref: Any, place: _Sheets, is_fresh: bool, target: Target) -> tuple[Terms, list[Pair]]:

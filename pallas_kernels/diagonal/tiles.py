@@ -144,13 +144,19 @@ def diagonal_tiles(
     """
     narrow = dtype == np.complex64
     first = _first_diagonal_tile(qubits, narrow, has_later_phases, target)
-    done, side = len(first.bits), 6 if narrow else 5
+    done = len(first.bits)
     if not has_later_phases or done == qubits:
         return [first, *butterfly_tiles(done, qubits, dtype, target)]
     bits = (qubits - done) // -(-(qubits - done) // (9 if narrow else 7))
-    # Up to four bits need no dot: their sheets are single lines, added and subtracted.
-    rows = 0 if bits <= 4 else min(bits, side)
-    columns = min(2 * side - bits + (bits > side), 8)
+    if bits <= 4:
+        # These need no dot: their sheets are single lines, added and subtracted.
+        rows, columns = 0, min((12 if narrow else 10) - bits, 8)
+    elif narrow:
+        rows, columns = min(bits, 6), 12 - bits + (bits > 6)
+    else:
+        # Warps share out a wide sheet's columns. On a square one they would repeat each other.
+        # Seven bits would take over 64 KiB of shared memory on some cards.
+        rows, columns, bits = 4, 5, bits if target.is_large else min(bits, 6)
     last = DiagonalTile(1 << rows, columns, qubits - bits, rows, bits - rows, 4)
     return [first, *butterfly_tiles(done, last.start, dtype, target), last]
 
@@ -160,8 +166,13 @@ def _first_diagonal_tile(
 ) -> DiagonalTile:
     if qubits < 8:
         columns = max(min(qubits, 4), qubits - 2)
-        height = 32 if qubits <= 4 else 16
-        warps = 2 if not narrow and qubits >= 6 else 1
+        height, warps = 32 if qubits <= 4 else 16, 1
+        if not narrow and qubits >= 6:
+            # Warps that cannot share out the lines need a wide sheet, to share out its columns.
+            columns, warps = 5 if _has_tall_float64_dots(target) else columns, 2
+        elif qubits == 7 and not has_later_phases:
+            # For a lone warp the assembler would leave a third of the registers unused, and spill.
+            height, warps = 32, 2
         return DiagonalTile(height, columns, columns, 0, qubits - columns, warps, True)
     # Ten bits fit one warp, which is the cheapest start, unless a few more save a whole pass.
     bits = min(qubits, 10)

@@ -128,12 +128,19 @@ def test_mirrored_passes_with_many_steps(qubits, step_bits, implementation, monk
 
 
 @each_kernel_mode
-@pytest.mark.parametrize("is_tall", [False, True])
-def test_complex128_sheets_of_either_height(is_tall, implementation, monkeypatch, x64):
+@pytest.mark.parametrize(
+    ("qubits", "is_tall", "invalid"),
+    [(6, True, "nan"), (6, False, "zero"), (11, False, "nan"), (16, True, "zero")],
+)
+def test_complex128_sheets_for_either_dot(
+    qubits, is_tall, invalid, implementation, monkeypatch, x64
+):
     monkeypatch.setattr(diagonal_tiles, "_has_tall_float64_dots", lambda _: is_tall)
-    x = oracle.sample("angle", 11, (2 + is_tall,), dtype=np.float64)
-    states = qiskit.zz_feature_map(x, implementation=implementation)
-    assert oracle.error(states, oracle.zz_feature_map(x)) < 1e-11
+    x = oracle.sample("angle", qubits, (19 if qubits == 6 else 3,), dtype=np.float64)
+    x[1, -1] = np.inf
+    states = np.asarray(qiskit.zz_feature_map(x, invalid=invalid, implementation=implementation))
+    np.testing.assert_array_equal(states[1].view(float), np.nan if invalid == "nan" else 0)
+    assert oracle.error(states[::2], oracle.zz_feature_map(x[::2])) < 1e-11
 
 
 @each_kernel_mode

@@ -163,6 +163,10 @@ def test_other_kernels_compile_to_machine_code(gpu, function, shape, dtype):
     assert machine_code(gpu, function, jax.ShapeDtypeStruct(shape, dtype))
 
 
+def test_the_largest_complex128_tile_fits_a_card_without_float64_dots(x64):
+    assert machine_code("sm_120", qiskit.zz_feature_map, np.ones((1, 17)))
+
+
 @each_gpu
 @pytest.mark.parametrize("known", [None, np.int32(3)])
 def test_the_invalid_flag_compiles_to_machine_code(gpu, known):
