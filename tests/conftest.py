@@ -65,3 +65,10 @@ def pytest_runtest_setup(item):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def large():
+    # The sanitizer's allocator states no limit.
+    if 0 < jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
+        pytest.skip("needs 40 GiB of GPU memory")

@@ -6,6 +6,7 @@ It also plants a fault, and fails unless the tool reports that.
 import concurrent.futures
 import os
 import pathlib
+import re
 import signal
 import subprocess
 import sys
@@ -26,19 +27,17 @@ _MEMCHECK = [
     sys.executable,
 ]
 _ENVIRONMENT = {
-    # Under the tool, loops of plain XLA crash, or read out of bounds from inside a CUDA graph.
+    # With CUDA graphs on, loops can fault under the tool, even in a program without qdp_jax.
     "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
     **os.environ,
     # The tool must know each array's size. With "platform" or "address", overruns go unseen.
     "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-# The first four start a process, which would wait for the tool for ever. The others would not fit
-# the card side by side.
-_SELECTED = (
-    "not (leaves_the_gpu or command_buffers or graph_is_captured or follows_the_driver"
-    " or 30_qubits or thirty_qubits or 2_to_the_31)"
-)
+# These start a process, which would wait for the tool for ever.
+_SELECTED = "not (leaves_the_gpu or command_buffers or graph_is_captured or follows_the_driver)"
+# These would not fit the card side by side, so they make one share.
+_LARGE = re.compile("30_qubits|thirty_qubits|2_to_the_31")
 # A share that is still running after this many seconds is stopped, and fails.
 _LIMIT = float(os.environ.get("QDP_SANITIZE_LIMIT", 900))
 _ONE_ROW_TOO_MANY = """
@@ -99,11 +98,10 @@ def main(folder, options):
     planted = _start(folder, "planted", *_MEMCHECK, "-c", _ONE_ROW_TOO_MANY)
     listing = _output(folder, "list", _start(folder, "list", sys.executable, *collect), deadline)
     tests = [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
-    shares = min(os.cpu_count(), 15)
-    with concurrent.futures.ThreadPoolExecutor(shares) as pool:
-        runs = [
-            pool.submit(_failures, folder, k, tests[k::shares], deadline) for k in range(shares)
-        ]
+    small, count = [test for test in tests if not _LARGE.search(test)], min(os.cpu_count(), 15)
+    shares = [[*filter(_LARGE.search, tests)], *(small[k::count] for k in range(count))]
+    with concurrent.futures.ThreadPoolExecutor(len(shares)) as pool:
+        runs = [pool.submit(_failures, folder, *each, deadline) for each in enumerate(shares)]
     report = _output(folder, "planted", planted, deadline)
     if "Invalid __global__ write" not in report:
         sys.exit(f"compute-sanitizer missed a planted fault, so it would miss others:\n{report}")
@@ -111,7 +109,10 @@ def main(folder, options):
         sys.exit(f"No GPU test was found:\n{listing}")
     if failures := [failure for run in runs for failure in run.result()]:
         sys.exit("\n".join(failures))
-    print(f"compute-sanitizer found the planted fault, and none in {len(tests)} tests.")
+    passed = sum(log.read_text().count("PASSED") for log in pathlib.Path(folder).iterdir())
+    print(f"compute-sanitizer found the planted fault, and none in {passed} tests.")
+    if passed < len(tests):
+        print(f"{len(tests) - passed} more were skipped, and so not checked.")
 
 
 if __name__ == "__main__":

@@ -76,9 +76,7 @@ def test_a_step_with_more_terms_than_a_slot(implementation):
 
 
 @pytest.mark.gpu
-def test_thirty_qubits():
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
-        pytest.skip("needs 40 GiB on the GPU")
+def test_thirty_qubits(large):
     x = np.linspace(0.1, 0.9, 30, dtype=np.float32)
     circuit = Circuit(30, implementation="pallas").ry(x).cx([(0, 29), (20, 3)])
     values = jax.jit(lambda c: qdp_jax.expectation(c, ["Z29", "Z3", "X28", "Z12"]))(circuit)

@@ -1,5 +1,6 @@
 """What only a real GPU can show: the kernels run, at full size."""
 
+import functools
 import os
 import pathlib
 import re
@@ -12,18 +13,13 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax.compat import qiskit
 from qdp_jax.pallas_kernels.backend import lowerings
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels.compiling import launcher_for
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def large():
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
-        pytest.skip("needs 40 GiB of GPU memory")
 
 
 @pytest.mark.parametrize("name", oracle.ENCODINGS)
@@ -90,6 +86,18 @@ def test_command_buffers_and_the_persistent_cache(tmp_path):
 def test_accuracy_at_size(name, qubits):
     x = oracle.sample(name, qubits, size=1000)
     assert oracle.error(encoder(name, qubits)(x), oracle.state(name, x, qubits)) < 5e-6
+
+
+@pytest.mark.parametrize(("qubits", "reps"), [(7, 3), (15, 3), (16, 2), (17, 2), (20, 2)])
+def test_a_preset_and_its_gradient_in_complex128(qubits, reps, x64):
+    x, direction = (oracle.sample("angle", qubits, seed=k, dtype=float) for k in (0, 1))
+    cotangent = np.random.default_rng(0).normal(size=2 << qubits).view(complex)
+    states, pull_back = jax.vjp(functools.partial(qiskit.zz_feature_map, reps=reps), x)
+    exact = functools.partial(oracle.zz_feature_map, reps=reps)
+    assert oracle.error(states, exact(x)) < 1e-11
+    step = 1e-7 * direction
+    slope = (exact(x + step) - exact(x - step)) @ cotangent / 2e-7
+    np.testing.assert_allclose(pull_back(cotangent)[0] @ direction, slope.real, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
