@@ -155,8 +155,10 @@ def diagonal_tiles(
         rows, columns = min(bits, 6), 12 - bits + (bits > 6)
     else:
         # Warps share out a wide sheet's columns. On a square one they would repeat each other.
-        # Seven bits would take over 64 KiB of shared memory on some cards.
-        rows, columns, bits = 4, 5, bits if target.is_large else min(bits, 6)
+        rows, columns = 4, 5
+        if not target.is_large:
+            # Seven bits would take over 64 KiB of shared memory on some cards.
+            bits = min(bits, 6)
     last = DiagonalTile(1 << rows, columns, qubits - bits, rows, bits - rows, 4)
     return [first, *butterfly_tiles(done, last.start, dtype, target), last]
 
@@ -166,11 +168,12 @@ def _first_diagonal_tile(
 ) -> DiagonalTile:
     if qubits < 8:
         columns = max(min(qubits, 4), qubits - 2)
-        height, warps = 32 if qubits <= 4 else 16, 1
-        if not narrow and qubits >= 6:
+        height = 32 if qubits <= 4 else 16
+        warps = 2 if not narrow and qubits >= 6 else 1
+        if warps == 2 and _has_tall_float64_dots(target):
             # Warps that cannot share out the lines need a wide sheet, to share out its columns.
-            columns, warps = 5 if _has_tall_float64_dots(target) else columns, 2
-        elif qubits == 7 and not has_later_phases:
+            columns = 5
+        if narrow and qubits == 7 and not has_later_phases:
             # For a lone warp the assembler would leave a third of the registers unused, and spill.
             height, warps = 32, 2
         return DiagonalTile(height, columns, columns, 0, qubits - columns, warps, True)

@@ -150,6 +150,14 @@ def test_the_passes_of_other_cards(implementation, monkeypatch):
     assert oracle.error(qdp_jax.iqp(x, implementation=implementation), oracle.iqp(x)) < 5e-6
 
 
+def test_the_last_complex128_pass_of_other_cards(monkeypatch, x64):
+    monkeypatch.setattr(Target, "is_large", False)
+    assert len(diagonal_tiles.diagonal_tiles(17, np.complex128, True, INTERPRETER)) == 3
+    x = oracle.sample("angle", 17, (1,), dtype=np.float64)
+    states = qiskit.zz_feature_map(x, implementation="interpret")
+    assert oracle.error(states, oracle.zz_feature_map(x)) < 1e-11
+
+
 @each_kernel_mode
 @pytest.mark.parametrize(
     ("function", "reference", "width"),
