@@ -18,10 +18,13 @@ from tests.data.samples import unit_rows
 from tests.released import cases
 
 FOLDER = pathlib.Path(__file__).parent / "0.1.0"
+MODULES = [*cases.MODULES, "qdp_jax.sklearn"]
+DEVICE = "qdp_jax.compat.pennylane", "QubitDevice"
+RELEASES = [FOLDER, FOLDER.with_name("0.1.0-8fa724e")]
 
 
-def recorded(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+def recorded(name, folder=FOLDER):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def result(name):
@@ -34,18 +37,19 @@ def objects():
     return pickle.loads((FOLDER / "objects.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("module", cases.MODULES)
+@pytest.mark.parametrize("module", MODULES)
 def test_signatures_only_gain_optional_parameters(module):
-    if module == "qdp_jax.torch":
-        pytest.importorskip("torch")
+    if module in ("qdp_jax.torch", "qdp_jax.sklearn"):
+        pytest.importorskip(module.removeprefix("qdp_jax."))
     now = cases.signatures(module)
-    then = {
-        name: parameters
-        for name, parameters in recorded("signatures").items()
-        if module == max(filter(name.startswith, cases.MODULES), key=len)
-    }
+    then = [
+        (name, parameters)
+        for folder in RELEASES
+        for name, parameters in recorded("signatures", folder).items()
+        if module == max(filter(name.startswith, MODULES), key=len)
+    ]
     assert then
-    for name, old in then.items():
+    for name, old in then:
         # A parameter that was required may have gained a default.
         given = {parameter.split()[0]: parameter for parameter in now[name]}
         old = [_with_default(parameter, given) for parameter in old]
@@ -62,8 +66,9 @@ def _with_default(parameter, given):
     return successor if parameter.endswith(" required") and is_same_kind else parameter
 
 
-def test_the_commands_flags():
-    now, then = cases.flags(), recorded("flags")
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_the_commands_flags(folder):
+    now, then = cases.flags(), recorded("flags", folder)
     for flag, (*usage, choices) in then.items():
         # Only older Pythons call an argument required that may have no value at all.
         compared = 2 if usage[0] == "*" else 3
@@ -130,7 +135,8 @@ def test_a_process_that_has_imported_nothing_loads_a_pickle():
 
 class PublicUnpickler(pickle.Unpickler):
     def find_class(self, module, name):
-        if module.startswith("qdp_jax"):
+        # The device is left out of `__all__`, since it needs PennyLane and the presets do not.
+        if module.startswith("qdp_jax") and (module, name) != DEVICE:
             assert name in getattr(importlib.import_module(module), "__all__", ()), (module, name)
             assert "._" not in module, (module, name)
         return super().find_class(module, name)
