@@ -9,11 +9,23 @@ import tempfile
 import warnings
 import zlib
 
-from qdp_jax.pallas_kernels.backend import compiler, lowerings
+from qdp_jax.pallas_kernels.backend import compiler, installed
 
 # Most take 5 to 50 kB. Those that have gone unused for longest are removed first.
 MAX_KERNELS = 4096
 _SUFFIX = ".kernel"
+# How the names of Triton's environment variables begin. Asking Triton would mean importing it.
+SWITCH_PREFIXES = (
+    "TRITON_",
+    "ALLOW_LHS_",
+    "AMDGCN_",
+    "DISABLE_",
+    "LLVM_",
+    "MLIR_",
+    "NVPTX_",
+    "PTXAS_",
+    "USE_IR_LOC",
+)
 
 
 def folder() -> pathlib.Path:
@@ -26,10 +38,7 @@ def folder() -> pathlib.Path:
 
 def compiled(request: compiler.Request) -> compiler.Compiled:
     """The kernel from the cache, or newly compiled if it is missing or damaged there."""
-    key = request.source, request.dtypes, request.options, request.target.architecture
-    switches = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
-    digest = hashlib.sha256(repr((key, lowerings.triton_version(), switches)).encode()).hexdigest()
-    path = folder() / f"{digest}{_SUFFIX}"
+    path = folder() / f"{_key(request)}{_SUFFIX}"
     try:
         # zlib's checksum shows any damage.
         content = zlib.decompress(path.read_bytes())
@@ -40,6 +49,16 @@ def compiled(request: compiler.Request) -> compiler.Compiled:
     with contextlib.suppress(OSError):
         os.utime(path)
     return compiler.Compiled(content[4:], int.from_bytes(content[:4]))
+
+
+def _key(request: compiler.Request) -> str:
+    target = request.target
+    kernel = request.source, request.dtypes, request.options
+    # A kernel that is found here is not checked against the card's limits again.
+    card = target.architecture, target.most_shared_bytes, target.tensor_memory_columns
+    switches = sorted(item for item in os.environ.items() if item[0].startswith(SWITCH_PREFIXES))
+    text = repr((kernel, card, installed.triton_version(), switches))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def write_whole(path: pathlib.Path, content: bytes) -> None:
@@ -57,7 +76,7 @@ def _keep(path: pathlib.Path, content: bytes) -> None:
     except OSError as error:
         _warn_once(path.parent, error.strerror)
         return
-    kept = [*path.parent.glob(f"{'[0-9a-f]' * len(path.stem)}{_SUFFIX}")]
+    kept = list(path.parent.glob("[0-9a-f]" * len(path.stem) + _SUFFIX))
     # Another process may be removing the same files.
     with contextlib.suppress(OSError):
         if len(kept) > MAX_KERNELS:

@@ -1,4 +1,4 @@
-"""One launch of a kernel, as each lowering takes it."""
+"""One launch of a kernel, as the lowering and the interpreter take it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Call:
         """The `pallas_call`, whose operands and results have their `real_type`."""
         return pl.pallas_call(
             self.kernel,
-            out_shape=[*map(real_type, self.results)],
+            out_shape=[real_type(result) for result in self.results],
             grid=(self.programs,),
             input_output_aliases=dict(self.aliases),
             name=self.name,

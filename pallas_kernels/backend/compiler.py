@@ -24,6 +24,10 @@ class RoundedError(RuntimeError):
     """The compiled kernel would be less accurate than its source."""
 
 
+class DoesNotFitError(RuntimeError):
+    """The compiled kernel needs more shared or tensor memory than the card has."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """All that decides a compiled kernel, apart from Triton's version."""
@@ -57,14 +61,29 @@ class Compiled:
 def compile_kernel(request: Request) -> Compiled:
     last = "ptx" if request.target.platform == "cuda" else "hsaco"
     code, metadata = run_stages(request, last)
-    if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
-        raise RuntimeError(f"Triton wants scratch memory for {request.name}, which it cannot have")
+    check_memory(request, metadata)
     if isinstance(code, bytes):
         return Compiled(code, metadata["shared"])
     # The launcher passes two addresses beyond the arrays', and any more would be rubbish.
-    if (count := len({*re.findall(rf"{request.name}_param_\d+", code)})) > len(request.dtypes) + 2:
+    count = len(set(re.findall(rf"{request.name}_param_\d+", code)))
+    if count > len(request.dtypes) + 2:
         raise RuntimeError(f"Triton gave {request.name} {count} parameters, which is too many")
     return Compiled(code.encode(), metadata["shared"])
+
+
+def check_memory(request: Request, metadata: dict[str, Any]) -> None:
+    """Triton leaves these checks to its own loader. Over a limit, its code may be a bare trap."""
+    target = request.target
+    for unit, wanted, most in [
+        ("bytes of shared memory", metadata["shared"], target.most_shared_bytes),
+        ("columns of tensor memory", metadata.get("tmem_size") or 0, target.tensor_memory_columns),
+    ]:
+        if wanted > most:
+            raise DoesNotFitError(
+                f"{request.name} needs {wanted:,} {unit}, and {target.architecture} has {most:,}"
+            )
+    if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
+        raise RuntimeError(f"Triton wants scratch memory for {request.name}, which it cannot have")
 
 
 def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]]:
@@ -79,9 +98,9 @@ def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]
 
     target = request.target
     if target.platform == "cuda":
-        gpu = GPUTarget("cuda", target.capability, 32)
+        gpu = GPUTarget("cuda", target.capability, target.lanes)
     else:
-        gpu = GPUTarget("hip", target.architecture, 64)
+        gpu = GPUTarget("hip", target.architecture, target.lanes)
     with _lock:
         function = define(request.name, request.source, triton.jit)
         signature = dict(zip(function.arg_names, map(pointer_type, request.dtypes), strict=True))

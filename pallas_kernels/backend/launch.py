@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
-from qdp_jax.pallas_kernels.backend import own_lowering
+from qdp_jax.pallas_kernels.backend import launchers, lowering
 from qdp_jax.pallas_kernels.backend.call import Call
 from qdp_jax.pallas_kernels.backend.target import Target, TooLargeError
 
@@ -25,14 +25,16 @@ def launch(
 ) -> Sequence[jax.Array]:
     """Calls `kernel` with a ref to each whole operand and result; complex ones are interleaved.
 
-    `most_registers` limits a thread's, on NVIDIA and by qdp_jax's own lowering.
+    `most_registers` limits a thread's, on NVIDIA.
     """
     rows = max(result.shape[0] for result in results)
     if max(rows, programs) >= 1 << 31:
         raise TooLargeError(
             f"The kernels count rows in 32 bits, got {rows:,} on one device. Split the batch."
         )
-    if target.platform == "rocm" and (threads := 64 * warps * programs) >= 1 << 32:
+    warps = max(warps, launchers.fewest_warps(target))
+    threads = target.lanes * warps * programs
+    if target.platform == "rocm" and threads >= 1 << 32:
         raise TooLargeError(
             f"HIP starts fewer than 2**32 threads at once, and a result of {results[0].shape} "
             f"takes {threads:,}. Split the batch, or pass implementation='xla'."
@@ -42,12 +44,7 @@ def launch(
     call = Call(kernel, types, f"qdp_{name}", programs, warps, target, pairs, most_registers)
     if target.interpret:
         return _interpret(call, operands)
-    # JAX's lowering cannot be imported on every JAX.
-    if target.lowering == "jax":
-        from qdp_jax.pallas_kernels.backend import jax_lowering
-
-        return jax_lowering.run(call, operands)
-    return own_lowering.run(call, operands)
+    return lowering.run(call, operands)
 
 
 def _interpret(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qdp_jax.pallas_kernels.backend import cache, compiler, lowerings
+from qdp_jax.pallas_kernels.backend import cache, compiler, installed
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Both pass a kernel each buffer's address, whatever its type.
@@ -27,6 +27,8 @@ NAMES = {XLA: "XLA", JAXLIB: "jaxlib"}
 
 _SHARED = re.compile(r"\.extern \.shared \.align \d+ \.b8 (\w+)\[\]")
 _MAX_DECLARED_BYTES = 48 << 10
+# jaxlib's launcher starts this many threads for each warp that it is told of, whatever the card.
+_JAXLIB_LANES = {"cuda": 32, "rocm": 64}
 
 
 def chosen(target: Target) -> str:
@@ -36,8 +38,13 @@ def chosen(target: Target) -> str:
     return XLA if target.platform == "cuda" else JAXLIB
 
 
+def fewest_warps(target: Target) -> int:
+    """On a Radeon card, jaxlib can only start warps in pairs."""
+    return _JAXLIB_LANES["rocm"] // target.lanes if target.platform == "rocm" else 1
+
+
 def devices_like(target: Target) -> list[jax.Device]:
-    devices = lowerings.local_devices(target.platform)
+    devices = installed.local_devices(target.platform)
     return [device for device in devices if device.device_kind == target.device_kind]
 
 
@@ -69,7 +76,8 @@ def _first_that_works(device: jax.Device, target: Target) -> str:
 def _try(launcher: str, device: jax.Device, target: Target) -> None:
     """Tries an empty kernel, so that a refusal comes while there is still another choice."""
     source = "@jit\ndef qdp_empty(out):\n    pass\n"
-    settings = attributes(launcher, compiler.Request("qdp_empty", source, ("int32",), 1, target), 1)
+    request = compiler.Request("qdp_empty", source, ("int32",), fewest_warps(target), target)
+    settings = attributes(launcher, request, 1)
     # A result of any size would make JAX take most of the memory of a device that may go unused.
     call = jax.ffi.ffi_call(launcher, jax.ShapeDtypeStruct((0,), "int32"), has_side_effect=True)
 
@@ -93,7 +101,7 @@ def _for_xla(request: compiler.Request, kernel: compiler.Compiled, programs: int
     if 0 < shared <= _MAX_DECLARED_BYTES and (wanted := _SHARED.search(code)):
         code, shared = code.replace(wanted[0], f".shared .align 1024 .b8 {wanted[1]}[{shared}]"), 0
     sizes = {"grid_x": programs, "grid_y": 1, "grid_z": 1, "shared_mem_bytes": shared}
-    sizes |= {"block_x": 32 * request.warps, "block_y": 1, "block_z": 1}
+    sizes |= {"block_x": request.target.lanes * request.warps, "block_y": 1, "block_z": 1}
     texts = {"name": request.name, "kernel_type": "ptx", "kernel_data": code}
     return texts | {name: np.int32(size) for name, size in sizes.items()}
 
@@ -121,8 +129,9 @@ def _for_jaxlib(
     runtime: Any = gpu_triton
     target = request.target
     code = kernel.code.decode() if target.platform == "cuda" else _as_file(kernel.code)
+    warps = request.warps * target.lanes // _JAXLIB_LANES[target.platform]
     loadable = runtime.TritonKernel(
-        request.name, request.warps, 1, kernel.shared_bytes, code, "", target.capability
+        request.name, warps, 1, kernel.shared_bytes, code, "", target.capability
     )
     # No bytes are zeroed first, and the launcher checks that each address is a multiple of 16.
     # After them it passes null for Triton's two scratch pointers.

@@ -102,7 +102,7 @@ def _rearranged(values: Any, order: Sequence[int], wanted: Sequence[int]) -> Any
 
 
 def _butterfly(bit: int, plane: jax.Array) -> jax.Array:
-    # JAX's lowering splits and joins only the last axis.
+    # Triton splits and joins only the last axis.
     zero, one = jnp.unstack(plane.reshape(-1, 2, 1 << bit).mT, axis=-1)
     joined = jnp.stack([zero + one, zero - one], -1).mT.reshape(*plane.shape, 1)
     # Triton gives a dot's operand another layout if it sees a join before it. This sum hides it.

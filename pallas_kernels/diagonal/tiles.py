@@ -6,7 +6,7 @@ import numpy as np
 
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
-from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend import installed
 from qdp_jax.pallas_kernels.backend.target import Target
 
 
@@ -143,7 +143,7 @@ def diagonal_tiles(
     If phases follow a Hadamard layer, the last pass must be able to apply them too.
     """
     narrow = dtype == np.complex64
-    first = _first_diagonal_tile(qubits, narrow, has_later_phases, target)
+    first = _first_diagonal_tile(qubits, narrow, has_later_phases)
     done = len(first.bits)
     if not has_later_phases or done == qubits:
         return [first, *butterfly_tiles(done, qubits, dtype, target)]
@@ -163,14 +163,12 @@ def diagonal_tiles(
     return [first, *butterfly_tiles(done, last.start, dtype, target), last]
 
 
-def _first_diagonal_tile(
-    qubits: int, narrow: bool, has_later_phases: bool, target: Target
-) -> DiagonalTile:
+def _first_diagonal_tile(qubits: int, narrow: bool, has_later_phases: bool) -> DiagonalTile:
     if qubits < 8:
         columns = max(min(qubits, 4), qubits - 2)
         height = 32 if qubits <= 4 else 16
         warps = 2 if not narrow and qubits >= 6 else 1
-        if warps == 2 and _has_tall_float64_dots(target):
+        if warps == 2 and _has_tall_float64_dots():
             # Warps that cannot share out the lines need a wide sheet, to share out its columns.
             columns = 5
         if narrow and qubits == 7 and not has_later_phases:
@@ -183,13 +181,13 @@ def _first_diagonal_tile(
         bits = min(qubits, 12 if qubits <= 20 else 13)
     side = bits // 2 if narrow else 4
     warps = 4 if side == 6 else 2 if not narrow and bits == 10 else 1
-    rows = 5 if warps == 2 and _has_tall_float64_dots(target) else side
+    rows = 5 if warps == 2 and _has_tall_float64_dots() else side
     return DiagonalTile(1 << rows, side, side, rows, bits - rows - side, warps, True)
 
 
-def _has_tall_float64_dots(target: Target) -> bool:
+def _has_tall_float64_dots() -> bool:
     """Whether a warp takes 16 lines of a float64 dot, so that two on 16 would repeat each other.
 
-    So it is with Triton 3.6. With 3.9 and with JAX's a warp takes 8, and taller sheets are slower.
+    So it is with Triton 3.6. With 3.9 a warp takes 8, and taller sheets are slower.
     """
-    return target.lowering == "own" and (lowerings.triton_version() or "").startswith("3.6.")
+    return (installed.triton_version() or "").startswith("3.6.")

@@ -1,7 +1,6 @@
 """Show the devices and versions, and test that the kernels and the upload handler run."""
 
 import argparse
-import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -18,7 +17,7 @@ from qdp_jax._encodings.registry import NAMED
 from qdp_jax._upload import slots
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.stats import upload_stats
-from qdp_jax.pallas_kernels.backend import launchers, lowerings
+from qdp_jax.pallas_kernels.backend import installed, launchers
 
 _QUBITS = 10
 # A file that shows a GPU's driver to be loaded, and the extra that lets JAX use it.
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("qdp-jax", "jax", "jaxlib", *_plugins(), "numpy", "pyarrow"):
         print(f"{package} {version(package)}")
-    print(f"triton {lowerings.triton_version() or 'not installed'} (for kernels on a GPU)")
+    print(f"triton {installed.triton_version() or 'not installed'} (for kernels on a GPU)")
     for package, use in _OPTIONAL.items():
         print(f"{package} {version(package)} (for {use}: qdp-jax[{package}])")
     print()
@@ -95,11 +94,8 @@ def _check_route(device: jax.Device) -> str:
         raise RuntimeError(f"plain XLA, which is slower, since {obstacle}")
     target = backends.device_target(device)
     assert target is not None
-    route = f"kernels for {target.architecture}, by {lowerings.NAMES[target.lowering]}"
-    if target.lowering == "own":
-        return f"{route}, started by {launchers.NAMES[launchers.chosen(target)]}"
-    obstacle = lowerings.obstacle(dataclasses.replace(target, lowering="own"))
-    return f"{route}, since {obstacle or 'QDP_LOWERING asks for it'}"
+    launcher = launchers.NAMES[launchers.chosen(target)]
+    return f"kernels for {target.architecture}, started by {launcher}"
 
 
 def _check_encoders(device: jax.Device) -> str:

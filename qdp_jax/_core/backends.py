@@ -1,6 +1,5 @@
 """Chooses between the Pallas kernels and the plain-XLA forms, for the device being compiled for."""
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Callable
@@ -8,14 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend import installed
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target, TooLargeError
 
 IMPLEMENTATIONS = (None, "pallas", "xla", "interpret")
 T = TypeVar("T")
 
-# The fallbacks that the user has been told of: a lowering's name, or None for plain XLA.
-_reported: set[str | None] = set()
+_has_warned = False
 
 
 def target(implementation: str | None, platform: str | None, device: Any) -> Target | None:
@@ -26,14 +24,14 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
         return INTERPRETER
     reason = _obstacle(platform, device)
     if reason is None:
-        return _usable(_gpu(str(platform), device))[0]
+        return _gpu(str(platform), device)
     if implementation == "pallas":
         raise ValueError(
             f"implementation='pallas' cannot run here: {reason}. Leave `implementation` out, or "
             "pass 'interpret' to test the kernels without a GPU."
         )
     if platform is not None:
-        _report(None, reason)
+        _warn_once(reason)
     return None
 
 
@@ -48,28 +46,26 @@ def device_obstacle(device: jax.Device) -> str | None:
 
 
 def with_fallback(
-    function: Callable[[Target | None], T], first: Target | None, implementation: str | None
+    function: Callable[[Target | None], T], chosen: Target | None, implementation: str | None
 ) -> T:
-    """Traces `function(first)`. If qdp_jax's lowering fails, it takes the next choice, and warns.
+    """Traces `function(chosen)`. If a kernel cannot be compiled, it takes plain XLA, and warns.
 
-    That lowering leans on JAX and Triton in ways that a later release of either may break. Its
+    The kernels lean on JAX and Triton in ways that a later release of either may break. Their
     errors are raised only where the caller asked for an implementation.
     """
-    if first is None or first.lowering != "own" or implementation is not None:
-        return function(first)
+    if chosen is None or implementation is not None:
+        return function(chosen)
     try:
-        return function(first)
+        return function(chosen)
     except TooLargeError:
         raise
     except Exception as error:
-        # If the caller is at fault, the next choice raises too, and so nothing is warned of.
+        # If the caller is at fault, the plain form raises too, and so nothing is warned of.
         cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')[-300:]}"
-    second = next((each for each in _usable(first) if each != first), None)
-    result = function(second)
-    _report(
-        None if second is None else second.lowering,
-        f"its own lowering failed with JAX {jax.__version__} and Triton "
-        f"{lowerings.triton_version()} ({cause})",
+    result = function(None)
+    _warn_once(
+        f"a kernel failed to compile with JAX {jax.__version__} and Triton "
+        f"{installed.triton_version()} ({cause})"
     )
     return result
 
@@ -77,22 +73,13 @@ def with_fallback(
 def _platform(device: jax.Device) -> str | None:
     if device.platform != "gpu":
         return None
-    return "cuda" if device in lowerings.local_devices("cuda") else "rocm"
+    return "cuda" if device in installed.local_devices("cuda") else "rocm"
 
 
 def _obstacle(platform: str | None, device: Any) -> str | None:
     if platform is None:
         return "the kernels need an NVIDIA or AMD GPU"
-    reasons = [*map(lowerings.obstacle, _candidates(_gpu(platform, device)))]
-    return None if None in reasons else ", and ".join(map(str, dict.fromkeys(reasons)))
-
-
-def _candidates(gpu: Target) -> list[Target]:
-    return [dataclasses.replace(gpu, lowering=name) for name in lowerings.allowed()]
-
-
-def _usable(gpu: Target) -> list[Target]:
-    return [each for each in _candidates(gpu) if lowerings.obstacle(each) is None]
+    return installed.obstacle(_gpu(platform, device))
 
 
 def _gpu(platform: str, device: Any) -> Target:
@@ -101,7 +88,7 @@ def _gpu(platform: str, device: Any) -> Target:
         kind = getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", "cpu")
         if named := re.search(r"\b(sm_\d+|gfx\w+)", kind):
             return Target(platform, kind, named[0])
-        local = lowerings.local_devices(platform)
+        local = installed.local_devices(platform)
         device = next((each for each in local if kind in (each.device_kind, "cpu")), None)
         if device is None:
             return Target(platform, "" if kind == "cpu" else kind)
@@ -110,16 +97,14 @@ def _gpu(platform: str, device: Any) -> Target:
     return Target(platform, device.device_kind, name)
 
 
-def _report(lowering: str | None, reason: str) -> None:
-    if lowering in _reported:
+def _warn_once(reason: str) -> None:
+    global _has_warned
+    if _has_warned:
         return
-    _reported.add(lowering)
-    if lowering is None:
-        instead, silencer = "its slower plain-XLA forms", "Pass implementation='xla'"
-    else:
-        instead, silencer = lowerings.NAMES[lowering], f"Set QDP_LOWERING={lowering}"
+    _has_warned = True
     warnings.warn(
-        f"qdp_jax is using {instead} on this GPU: {reason}. {silencer} to silence this.",
+        f"qdp_jax is using its slower plain-XLA forms on this GPU: {reason}. "
+        "Pass implementation='xla' to silence this.",
         RuntimeWarning,
         stacklevel=1,
     )

@@ -1,23 +1,30 @@
-"""All uses of JAX's private modules outside the kernel back end. Tests cover each."""
+"""All uses of JAX's private modules. Tests cover each.
+
+Each is imported where it is used, so that a rename in JAX breaks only the feature that needs it.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, dispatch, xla_bridge
-from jax._src.interpreters import mlir as private_mlir
-from jax._src.interpreters import pxla
-from jax._src.lib import _jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 
 def require_devices_when_lowering(primitive: Primitive) -> None:
     """`custom_partitioning` needs the concrete devices, which JAX passes only on request."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    # This runs as the package is imported. `with_concrete_mesh` raises the error instead.
+    with contextlib.suppress(ImportError):
+        _primitives_that_get_devices().add(primitive)
+
+
+def _primitives_that_get_devices() -> set[Primitive]:
+    from jax._src.dispatch import prim_requires_devices_during_lowering
+
+    return prim_requires_devices_during_lowering
 
 
 def lowering_device(ctx: Any) -> Any:
@@ -39,6 +46,7 @@ def spans_devices(ctx: Any) -> bool:
 
 def with_concrete_mesh(ctx: Any) -> Any:
     """Fills an abstract mesh with any devices. `custom_partitioning` needs only their number."""
+    _primitives_that_get_devices()  # Raises if JAX could not be asked for them.
     module = ctx.module_context
     mesh = getattr(module.axis_context, "mesh", None)
     if not isinstance(mesh, jax.sharding.AbstractMesh):
@@ -63,8 +71,11 @@ def without_tracebacks(function: Callable[..., Sequence[jax.Array]]) -> Callable
 
 
 def _lower_without_tracebacks(ctx: Any, *values: Any, traced: Any) -> Any:
-    with config.traceback_in_locations_limit(0):
-        module = ctx.module_context.replace(traceback_caches=private_mlir.TracebackCaches())
+    from jax._src.config import traceback_in_locations_limit
+    from jax._src.interpreters.mlir import TracebackCaches
+
+    with traceback_in_locations_limit(0):
+        module = ctx.module_context.replace(traceback_caches=TracebackCaches())
     return mlir.lower_fun(jaxpr_as_fun(traced))(ctx.replace(module_context=module), *values)
 
 
@@ -74,15 +85,19 @@ _without_tracebacks_p.def_abstract_eval(lambda *operands, traced: traced.out_ava
 mlir.register_lowering(_without_tracebacks_p, _lower_without_tracebacks)
 
 
-@contextlib.contextmanager
-def unchecked_variance() -> Iterator[None]:
+def unchecked_variance() -> contextlib.AbstractContextManager[Any]:
     """Traces without `shard_map`'s record of what varies over devices, which kernels lack."""
-    with config._check_vma(False):
-        yield
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return contextlib.nullcontext()
+    from jax._src.config import _check_vma
+
+    return _check_vma(False)
 
 
 def array_from_capsule(capsule: Any, device: Any, stream: int | None) -> jax.Array:
     """`jax.dlpack.from_dlpack` without its narrowing of 64-bit types, at a tenth of the cost."""
+    from jax._src.lib import _jax
+
     with jax.enable_x64(True):
         return _jax.dlpack_managed_tensor_to_buffer(capsule, device, stream)
 
@@ -95,13 +110,17 @@ def uncommitted(array: jax.Array) -> jax.Array:
 
 def cpu_views(array: jax.Array, parts: int) -> list[jax.Array]:
     """`jnp.split` of an array on a CPU, with no copy. `device_put` takes four times as long."""
+    from jax._src.interpreters.pxla import batched_device_put
+
     views = np.split(np.asarray(array), parts)
     aval = jax.typeof(array).update(shape=views[0].shape)
     sharding, devices, committed = array.sharding, list(array.devices()), array.committed
     with jax.enable_x64(True), jax.transfer_guard("allow"):
-        return [pxla.batched_device_put(aval, sharding, [v], devices, committed) for v in views]
+        return [batched_device_put(aval, sharding, [v], devices, committed) for v in views]
 
 
 def has_started() -> bool:
     """Whether a backend is running. Every public way to ask would start one."""
-    return xla_bridge.backends_are_initialized()
+    from jax._src.xla_bridge import backends_are_initialized
+
+    return backends_are_initialized()

@@ -33,30 +33,22 @@ def training(qubits, rows, layers=1, real=np.float32, **options):
     return jax.grad(loss), angles_of(calls)
 
 
-def launches(qubits, layers, lowering="own", gpu="sm_90", real=np.float32):
-    lowered = compiling.lower_for(gpu, *training(qubits, 3, layers, real), lowering=lowering)
+def launches(qubits, layers, gpu="sm_90", real=np.float32):
+    lowered = compiling.lower_for(gpu, *training(qubits, 3, layers, real))
     return [call.launcher for call in compiling.kernel_calls(lowered)]
 
 
-@compiling.each_lowering
 @compiling.each_vendor
-def test_a_state_that_fits_a_multiprocessor_takes_one_launch_each_way(lowering, gpu):
-    assert launches(12, 3, lowering, gpu) == [compiling.launcher_for(lowering, gpu)] * len(KERNELS)
+def test_a_state_that_fits_a_multiprocessor_takes_one_launch_each_way(gpu):
+    assert launches(12, 3, gpu) == [compiling.launcher_for(gpu)] * len(KERNELS)
 
 
-@compiling.each_lowering
-def test_depth_adds_no_kernels(lowering):
-    assert len(launches(14, 13, lowering)) == len(launches(14, 39, lowering)) <= 8
+def test_depth_adds_no_kernels():
+    assert len(launches(14, 13)) == len(launches(14, 39)) <= 8
 
 
 def test_rows_that_fit_the_l2_cache_take_one_launch_each_way():
     assert len(launches(16, 10)) == len(KERNELS) < len(launches(16, 10, gpu="sm_80"))
-
-
-@compiling.needs_jax_lowering
-@pytest.mark.parametrize(("qubits", "real"), [(3, np.float32), (3, np.float64), (13, np.float64)])
-def test_the_other_tiles_take_jaxs_lowering_too(qubits, real, x64):
-    assert {*launches(qubits, 1, "jax", real=real)} == {compiling.LAUNCHERS["jax"]}
 
 
 @pytest.mark.gpu

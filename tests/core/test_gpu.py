@@ -14,7 +14,7 @@ import pytest
 
 import qdp_jax
 from qdp_jax.compat import qiskit
-from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend import installed
 from tests import oracle
 from tests.core.common import encoder
 from tests.kernels.compiling import launcher_for
@@ -26,8 +26,7 @@ pytestmark = pytest.mark.gpu
 def test_the_default_is_the_kernel(name):
     x = oracle.sample(name, 10, (7,))
     compiled = jax.jit(encoder(name, 10)).lower(x).compile()
-    lowering = os.environ.get("QDP_LOWERING") or ("own" if lowerings.triton_version() else "jax")
-    launcher = launcher_for(lowering, "gfx942" if lowerings.local_devices("rocm") else "sm_90")
+    launcher = launcher_for("gfx942" if installed.local_devices("rocm") else "sm_90")
     assert {*re.findall('custom_call_target="(.*?)"', compiled.as_text())} == {launcher}
     assert oracle.error(compiled(x), oracle.state(name, x, 10)) < 5e-6
 
@@ -78,7 +77,7 @@ def test_command_buffers_and_the_persistent_cache(tmp_path):
     misses = [int(subprocess.check_output(command, env=settings, cwd=root)) for _ in range(2)]
     assert misses[0] > 0
     # On ROCm, a kernel is a file whose name belongs to the process.
-    assert misses[1] == 0 or lowerings.local_devices("rocm")
+    assert misses[1] == 0 or installed.local_devices("rocm")
 
 
 @pytest.mark.parametrize("name", oracle.ENCODINGS)

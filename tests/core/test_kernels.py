@@ -135,7 +135,7 @@ def test_mirrored_passes_with_many_steps(qubits, step_bits, implementation, monk
 def test_complex128_sheets_for_either_dot(
     qubits, is_tall, invalid, implementation, monkeypatch, x64
 ):
-    monkeypatch.setattr(diagonal_tiles, "_has_tall_float64_dots", lambda _: is_tall)
+    monkeypatch.setattr(diagonal_tiles, "_has_tall_float64_dots", lambda: is_tall)
     x = oracle.sample("angle", qubits, (19 if qubits == 6 else 3,), dtype=np.float64)
     x[1, -1] = np.inf
     states = np.asarray(qiskit.zz_feature_map(x, invalid=invalid, implementation=implementation))

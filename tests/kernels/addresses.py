@@ -81,8 +81,7 @@ def audit_launches(run):
 
 def _kernel_modules():
     found = pkgutil.walk_packages(pallas_kernels.__path__, f"{pallas_kernels.__name__}.")
-    # JAX's lowering cannot be imported on every JAX.
-    modules = [importlib.import_module(m.name) for m in found if "jax_lowering" not in m.name]
+    modules = [importlib.import_module(module.name) for module in found]
     return [module for module in modules if callable(getattr(module, "launch", None))]
 
 

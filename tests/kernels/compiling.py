@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import subprocess
 import tempfile
@@ -12,33 +11,33 @@ import jax
 import pytest
 from jax.extend.mlir import ir
 
-from qdp_jax.pallas_kernels.backend import compiler, launchers, lowerings
+from qdp_jax.pallas_kernels.backend import compiler, installed, launchers
+from qdp_jax.pallas_kernels.backend.target import Target
 
 # A device's kind decides its tiles, and names the architecture of an abstract device.
 GPUS = {
     "sm_80": ("cuda", "NVIDIA A100 sm_80"),
     "sm_90": ("cuda", "NVIDIA H100 sm_90"),
+    "sm_100": ("cuda", "NVIDIA B200 sm_100"),
+    "sm_103": ("cuda", "NVIDIA B300 sm_103"),
     "sm_120": ("cuda", "NVIDIA GeForce RTX 5090 sm_120"),
     "gfx942": ("rocm", "AMD Instinct MI300X gfx942"),
+    "gfx1100": ("rocm", "AMD Radeon RX 7900 XTX gfx1100"),
+    "gfx1201": ("rocm", "AMD Radeon RX 9070 XT gfx1201"),
 }
-# The custom calls of the two lowerings on NVIDIA.
-LAUNCHERS = {"own": launchers.XLA, "jax": "__gpu$xla.gpu.triton"}
-LOWERING_OF = {launcher: name for name, launcher in LAUNCHERS.items()} | {launchers.JAXLIB: "own"}
 
-needs_triton = pytest.mark.skipif(not lowerings.triton_version(), reason="needs triton")
-needs_jax_lowering = pytest.mark.skipif(
-    not lowerings.jax_has_lowering(), reason="this JAX has no lowering to Triton"
-)
-each_gpu = pytest.mark.parametrize("gpu", GPUS)
+needs_triton = pytest.mark.skipif(not installed.triton_version(), reason="needs triton")
+# sm_103 gets the code of sm_100, so only the tiles that come near a limit are compiled for it.
+each_gpu = pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu != "sm_103"])
 each_vendor = pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
-each_lowering = pytest.mark.parametrize(
-    "lowering", ["own", pytest.param("jax", marks=needs_jax_lowering)]
-)
 
 
-def launcher_for(lowering, gpu):
-    is_jaxlibs = lowering == "own" and GPUS[gpu][0] == "rocm"
-    return launchers.JAXLIB if is_jaxlibs else LAUNCHERS[lowering]
+def target_of(gpu):
+    return Target(*GPUS[gpu], gpu)
+
+
+def launcher_for(gpu):
+    return launchers.JAXLIB if GPUS[gpu][0] == "rocm" else launchers.XLA
 
 
 @contextlib.contextmanager
@@ -49,14 +48,14 @@ def abstract_gpu(platform, kind):
 
 
 def lower_as_installed(platform, kind, function, *arguments):
-    """Lowers for an abstract device, and leaves the choice of a lowering to the product."""
+    """Lowers for an abstract device, with the Triton that is installed or with none."""
     with abstract_gpu(platform, kind):
         traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
         return traced.lower(lowering_platforms=(platform,))
 
 
 @contextlib.contextmanager
-def printing_only(lowering="own"):
+def printing_only():
     """Yields the kernels that are printed meanwhile. Needs neither Triton nor JAX's GPU plugin."""
     requests = []
 
@@ -65,17 +64,16 @@ def printing_only(lowering="own"):
         return {}
 
     with (
-        mock.patch.dict(os.environ, QDP_LOWERING=lowering),
-        mock.patch.object(lowerings, "triton_version", return_value="3.6.0"),
+        mock.patch.object(installed, "triton_version", return_value="3.6.0"),
         mock.patch.object(launchers, "attributes", record),
         mock.patch.object(launchers, "devices_like", return_value=[]),
     ):
         yield requests
 
 
-def lower_for(gpu, function, *arguments, lowering="own"):
+def lower_for(gpu, function, *arguments):
     """`function`, lowered for one of the `GPUS`. The result can be read, but not run."""
-    with printing_only(lowering):
+    with printing_only():
         return lower_as_installed(*GPUS[gpu], function, *arguments)
 
 
@@ -83,7 +81,7 @@ def printed_kernels(gpu, function, *arguments):
     """A `compiler.Request` for each distinct kernel that `function` launches."""
     with printing_only() as requests:
         lower_as_installed(*GPUS[gpu], function, *arguments)
-    return [*dict.fromkeys(requests)]
+    return list(dict.fromkeys(requests))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +99,7 @@ def kernel_calls(lowered):
 
     def visit(op):
         is_call = op.name == "stablehlo.custom_call"
-        if is_call and (launcher := op.attributes["call_target_name"].value) in LOWERING_OF:
+        if is_call and (launcher := op.attributes["call_target_name"].value) in launchers.NAMES:
             types = ([str(x.type)[7:-1] for x in values] for values in (op.operands, op.results))
             users = {use.owner.name for use in op.results[0].uses}
             calls.append(KernelCall(launcher, *types, "func.return" in users))
@@ -127,7 +125,8 @@ def machine_code(gpu, function, *arguments):
         binary, metadata = compiler.run_stages(request, last)
         assert binary.startswith(b"\x7fELF")
         assert request.name.encode() in binary
-        assert metadata["shared"] <= (227 if request.target.is_large else 64) << 10
+        compiler.check_memory(request, metadata)
+        assert request.target.is_large or metadata["shared"] <= 64 << 10
         if gpu == "sm_90":
             # Where CUDA 12's assembler wrongly drops a dot, it leaves one that has no result.
             assert not re.search(r"HGMMA\S* RZ", _disassembled(binary))

@@ -1,4 +1,4 @@
-"""Runs the source that qdp_jax's lowering prints, on the CPU, in Triton's interpreter.
+"""Runs the source that the lowering prints, on the CPU, in Triton's interpreter.
 
 `implementation="interpret"` runs a kernel's jaxpr, and so never sees the lowering's rules.
 """
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from qdp_jax._core import backends
-from qdp_jax.pallas_kernels.backend import compiler, look_ups, own_lowering, rules
+from qdp_jax.pallas_kernels.backend import compiler, look_ups, lowering, rules
 from qdp_jax.pallas_kernels.backend.target import Target
 
 TARGET = Target("cuda", "NVIDIA H100", "sm_90")
@@ -26,7 +26,7 @@ def through_triton(function, *arguments, target=TARGET):
     with (
         mock.patch.object(backends, "target", return_value=target),
         mock.patch.object(backends, "with_fallback", lambda form, first, _: form(first)),
-        mock.patch.object(own_lowering, "run", _call_back),
+        mock.patch.object(lowering, "run", _call_back),
         mock.patch.dict(rules.RULES, qdp_ptx=_without_assembly, qdp_prefetch=_as_a_load),
         mock.patch.object(look_ups, "LEAST_COUNT", math.inf),
         jax.default_device(jax.devices("cpu")[0]),
@@ -44,7 +44,7 @@ def _as_a_load(printer, equation, ref, rows, columns, mask):
 
 def _call_back(call, operands):
     """Arrays travel as bytes, since a callback's thread would narrow 64-bit types."""
-    request = own_lowering.printed(call, operands)
+    request = lowering.printed(call, operands)
     sizes = [jax.ShapeDtypeStruct((t.size * t.dtype.itemsize,), np.uint8) for t in call.results]
 
     def run(*inputs):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from qdp_jax.pallas_kernels.backend import cache, compiler, lowerings
+from qdp_jax.pallas_kernels.backend import cache, compiler, installed
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests.kernels.compiling import needs_triton
 
@@ -40,7 +40,7 @@ def test_all_that_changes_a_kernel_is_in_its_key(compiled, monkeypatch):
     requests = [REQUEST, *(dataclasses.replace(REQUEST, **{k: v}) for k, v in changes.items())]
     assert [*map(cache.compiled, requests * 2)] == [*map(stand_in, requests * 2)]
     assert compiled == requests
-    monkeypatch.setattr(lowerings, "triton_version", lambda: "99.0")
+    monkeypatch.setattr(installed, "triton_version", lambda: "99.0")
     cache.compiled(REQUEST)
     monkeypatch.setenv("TRITON_DEBUG", "1")
     cache.compiled(REQUEST)

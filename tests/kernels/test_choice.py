@@ -12,76 +12,45 @@ import pytest
 import qdp_jax
 from qdp_jax._cli import doctor
 from qdp_jax._core import backends
-from qdp_jax.pallas_kernels.backend import launchers, lowerings, rules
+from qdp_jax.pallas_kernels.backend import compiler, installed, launchers, rules
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests.core.common import encoder
-from tests.kernels.compiling import (
-    GPUS,
-    LOWERING_OF,
-    kernel_calls,
-    lower_as_installed,
-    needs_jax_lowering,
-)
+from tests.kernels.compiling import GPUS, kernel_calls, lower_as_installed
 
 X = np.ones((5, 3), np.float32)
 
 
 @pytest.fixture
-def installed(monkeypatch):
-    """Pretends to have a version of Triton, and perhaps to lack JAX's lowering."""
-    monkeypatch.delenv("QDP_LOWERING", raising=False)
-    monkeypatch.setattr(backends, "_reported", set())
+def with_triton(monkeypatch):
+    """Pretends to have a version of Triton."""
+    monkeypatch.setattr(backends, "_has_warned", False)
     monkeypatch.setattr(launchers, "attributes", lambda *_: {})
     monkeypatch.setattr(launchers, "devices_like", lambda _: [])
-
-    def pretend(triton, jax_lowering=True):
-        if jax_lowering and not lowerings.jax_has_lowering():
-            pytest.skip("this JAX has no lowering to Triton")
-        monkeypatch.setattr(lowerings, "triton_version", lambda: triton)
-        monkeypatch.setattr(lowerings, "jax_has_lowering", lambda: jax_lowering)
-
-    return pretend
+    return lambda version: monkeypatch.setattr(installed, "triton_version", lambda: version)
 
 
 def route(function=qdp_jax.phase, x=X, gpu=GPUS["sm_90"]):
-    calls = kernel_calls(lower_as_installed(*gpu, function, x))
-    (name,) = {LOWERING_OF[call.launcher] for call in calls} or {"xla"}
-    return name
+    return "kernels" if kernel_calls(lower_as_installed(*gpu, function, x)) else "xla"
 
 
 def card(kind, capability):
     return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
-@pytest.mark.parametrize(
-    ("triton", "jax_lowering", "forced", "expected"),
-    [
-        ("3.6.0", True, "", "own"),
-        ("3.10.0+git1234", False, "", "own"),
-        ("3.5.1", True, "", "jax"),
-        (None, True, "", "jax"),
-        ("3.6.0", True, "jax", "jax"),
-    ],
-)
-def test_the_order_of_choice(triton, jax_lowering, forced, expected, installed, monkeypatch):
-    installed(triton, jax_lowering)
-    monkeypatch.setenv("QDP_LOWERING", forced)
-    assert route() == expected
+@pytest.mark.parametrize("version", ["3.6.0", "3.10.0+git1234"])
+def test_with_triton_a_gpu_gets_the_kernels(version, with_triton):
+    with_triton(version)
+    assert route() == "kernels"
 
 
-def test_with_neither_lowering_there_is_one_warning(installed):
-    installed(None, jax_lowering=False)
+@pytest.mark.parametrize(("version", "found"), [(None, "not installed"), ("3.5.1", "at 3.5.1")])
+def test_without_triton_there_is_one_warning(version, found, with_triton):
+    with_triton(version)
     with pytest.warns(RuntimeWarning, match=r"plain-XLA.*pip install 'triton>=3\.6'") as warned:
         assert [route(), route(qdp_jax.iqp)] == ["xla", "xla"]
     assert len(warned) == 1
-    with pytest.raises(ValueError, match="cannot run here: the triton package is not installed"):
+    with pytest.raises(ValueError, match=f"cannot run here: the triton package is {found}"):
         route(encoder("phase", 3, implementation="pallas"))
-
-
-def test_an_unknown_lowering_is_refused(monkeypatch):
-    monkeypatch.setenv("QDP_LOWERING", "mosaic")
-    with pytest.raises(ValueError, match="QDP_LOWERING must be 'own' or 'jax', got 'mosaic'"):
-        route()
 
 
 def without_a_rule(monkeypatch):
@@ -98,21 +67,27 @@ def without_a_launcher(monkeypatch):
     monkeypatch.setattr(launchers, "devices_like", lambda _: jax.devices("cpu"))
 
 
+def without_room(monkeypatch):
+    def compile_too_large(launcher, request, programs):
+        compiler.check_memory(request, {"shared": 1 << 20})
+
+    monkeypatch.setattr(launchers, "attributes", compile_too_large)
+
+
 @pytest.mark.parametrize(
-    ("damage", "cause", "jax_lowering"),
+    ("damage", "cause"),
     [
-        (without_a_rule, "cannot lower `masked_swap`", True),
-        (without_a_rule, "cannot lower `masked_swap`", False),
-        (without_a_module, "ModuleNotFoundError", False),
-        (without_a_launcher, "triton_kernel_call_ffi", False),
+        (without_a_rule, "cannot lower `masked_swap`"),
+        (without_a_module, "ModuleNotFoundError"),
+        (without_a_launcher, "triton_kernel_call_ffi"),
+        (without_room, "needs 1,048,576 bytes of shared memory, and sm_90 has 232,448"),
     ],
 )
-def test_a_broken_lowering_gives_way(damage, cause, jax_lowering, installed, monkeypatch):
-    installed("3.6.0", jax_lowering)
+def test_a_kernel_that_cannot_be_compiled_gives_way(damage, cause, with_triton, monkeypatch):
+    with_triton("3.6.0")
     damage(monkeypatch)
-    with pytest.warns(RuntimeWarning, match=f"own lowering failed.*{cause}") as warned:
-        routes = {route(), route(qdp_jax.iqp, np.ones((2, 21), np.float32))}
-    assert routes == {"jax" if jax_lowering else "xla"}
+    with pytest.warns(RuntimeWarning, match=f"failed to compile.*{cause}") as warned:
+        assert [route(), route(qdp_jax.iqp, np.ones((2, 21), np.float32))] == ["xla", "xla"]
     assert len(warned) == 1
     with pytest.raises((RuntimeError, ImportError)):
         route(encoder("phase", 3, implementation="pallas"))
@@ -124,9 +99,9 @@ import jax, jax.extend, numpy as np
 sys.modules["jax.experimental.pallas"] = sys.modules["jax._src.pallas.primitives"] = None
 
 import qdp_jax
-from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend import installed
 
-lowerings.triton_version, lowerings.jax_has_lowering = lambda: "3.6.0", lambda: False
+installed.triton_version = lambda: "3.6.0"
 
 def loss(x):
     states = qdp_jax.iqp(x), qdp_jax.amplitude(x), qdp_jax.angle(x[:, :10])
@@ -142,11 +117,10 @@ print(*(warning.message for warning in warned), sep="\\n")
 """
 
 
-def test_a_jax_that_has_moved_pallas_gets_plain_xla(monkeypatch):
-    monkeypatch.delenv("QDP_LOWERING", raising=False)
+def test_a_jax_that_has_moved_pallas_gets_plain_xla():
     command, root = [sys.executable, "-c", _WITHOUT_PALLAS], pathlib.Path(__file__).parents[2]
     (warning,) = subprocess.check_output(command, cwd=root, text=True).splitlines()
-    assert "plain-XLA forms on this GPU: its own lowering failed" in warning
+    assert "plain-XLA forms on this GPU: a kernel failed to compile" in warning
 
 
 @pytest.mark.parametrize(
@@ -157,19 +131,18 @@ def test_a_jax_that_has_moved_pallas_gets_plain_xla(monkeypatch):
         ("cuda", card("NVIDIA A10G", "8.6"), "sm_86"),
         ("cuda", card("A card of the future", "13.0"), "sm_130"),
         ("rocm", card("AMD Instinct MI300X", "gfx942:sramecc+:xnack-"), "gfx942"),
+        ("rocm", card("AMD Radeon RX 7900 XTX", "gfx1100"), "gfx1100"),
+        ("rocm", card("AMD Radeon RX 9070 XT", "gfx1201"), "gfx1201"),
     ],
 )
-@pytest.mark.parametrize("lowering", ["own", "jax"])
-def test_cards_that_jax_does_not_list(
-    lowering, platform, device, architecture, installed, monkeypatch
-):
+def test_cards_that_jax_does_not_list(platform, device, architecture, with_triton, monkeypatch):
     """The default device is a CPU meanwhile."""
-    installed("3.6.0" if lowering == "own" else None, lowering == "jax")
-    monkeypatch.setattr(lowerings, "local_devices", lambda _: [device])
-    expected = Target(platform, device.device_kind, architecture, lowering)
+    with_triton("3.6.0")
+    monkeypatch.setattr(installed, "local_devices", lambda _: [device])
+    expected = Target(platform, device.device_kind, architecture)
     assert backends.target(None, platform, device) == expected
     with jax.default_device(jax.devices("cpu")[0]):
-        assert route(gpu=(platform, device.device_kind)) == lowering
+        assert route(gpu=(platform, device.device_kind)) == "kernels"
 
 
 def test_a_card_too_old_for_triton():
@@ -177,31 +150,17 @@ def test_a_card_too_old_for_triton():
         backends.target("pallas", "cuda", card("Tesla T4", "7.5"))
 
 
-@needs_jax_lowering
-def test_a_radeon_gets_the_lowering_of_jax(installed):
-    installed("3.6.0")
-    assert route(gpu=("rocm", "gfx1100")) == "jax"
-
-
 @pytest.mark.parametrize(
-    ("triton", "jax_lowering", "line"),
+    ("version", "line"),
     [
-        (
-            "3.6.0",
-            False,
-            "ok      route: kernels for sm_89, by qdp_jax's own lowering, started by XLA\n",
-        ),
-        (None, True, "by JAX's lowering, since the triton package is not installed (pip install"),
-        (
-            "3.2.0",
-            False,
-            "FAILED  route: plain XLA, which is slower, since the triton package is at",
-        ),
+        ("3.6.0", "ok      route: kernels for sm_89, started by XLA\n"),
+        (None, "since the triton package is not installed (pip install"),
+        ("3.2.0", "FAILED  route: plain XLA, which is slower, since the triton package is at"),
     ],
 )
-def test_the_doctor_names_the_route(triton, jax_lowering, line, installed, monkeypatch, capsys):
-    installed(triton, jax_lowering)
+def test_the_doctor_names_the_route(version, line, with_triton, monkeypatch, capsys):
+    with_triton(version)
     device = card("NVIDIA L4", "8.9")
-    monkeypatch.setattr(lowerings, "local_devices", lambda _: [device])
+    monkeypatch.setattr(installed, "local_devices", lambda _: [device])
     doctor._report("route", lambda: doctor._check_route(device))
     assert line in capsys.readouterr().out

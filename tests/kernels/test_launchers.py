@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,9 +14,17 @@ import pytest
 
 import qdp_jax
 from qdp_jax._core import backends
-from qdp_jax.pallas_kernels.backend import compiler, launchers, lowerings
+from qdp_jax.pallas_kernels.backend import compiler, installed, launchers, ops
+from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
-from tests.kernels.compiling import GPUS, kernel_calls, lower_as_installed, needs_triton
+from tests.kernels.compiling import (
+    GPUS,
+    kernel_calls,
+    lower_as_installed,
+    needs_triton,
+    printed_kernels,
+    target_of,
+)
 
 TARGET = Target("cuda", "", "sm_90")
 
@@ -69,14 +78,42 @@ def test_jaxlib_takes_a_compiled_kernel():
     assert compiler.compile_kernel(transposing(16)).code in zlib.decompress(opaque)
 
 
+@pytest.mark.parametrize("warps", [1, 4])
+@pytest.mark.parametrize(("gpu", "lanes"), [("gfx942", 64), ("gfx1100", 32), ("gfx1201", 32)])
+def test_jaxlib_starts_the_threads_that_an_amd_kernel_was_compiled_for(
+    gpu, lanes, warps, monkeypatch
+):
+    """JAX's ROCm plugin starts 64 threads for each warp that it is told of, on any card."""
+    from jaxlib import gpu_triton
+
+    def copy(x):
+        def kernel(x_ref, out_ref):
+            ops.store(out_ref, 0, ops.positions(256, 1), x_ref[...])
+
+        options = {"programs": 1, "warps": warps, "target": target_of(gpu)}
+        return launch(kernel, [x], [x], name="copy", **options)
+
+    pytest.importorskip("triton")
+    (request,) = printed_kernels(gpu, copy, np.ones((1, 256), np.float32))
+    plugin = mock.Mock()
+    plugin.TritonKernelCall.return_value.to_proto.return_value = b""
+    for name in ("TritonKernel", "TritonKernelCall", "create_array_parameter"):
+        monkeypatch.setattr(gpu_triton, name, getattr(plugin, name), raising=False)
+    launchers.attributes(launchers.JAXLIB, request, 1)
+    threads = 64 * plugin.TritonKernel.call_args.args[1]
+    assembly, _ = compiler.run_stages(request, "amdgcn")
+    assert threads == max(lanes * warps, 64)
+    assert re.search(rf"\.wavefront_size: +{lanes}\n", assembly)
+    assert re.search(rf"\.max_flat_workgroup_size: +{threads}\n", assembly)
+
+
 def test_if_xla_refuses_jaxlib_takes_over_with_one_warning(monkeypatch):
     """The CPU refuses XLA's launcher in the place of a GPU."""
 
     def only_xla(launcher, *others, original=launchers._try):
         return launcher == launchers.JAXLIB or original(launcher, *others)
 
-    monkeypatch.setenv("QDP_LOWERING", "own")
-    monkeypatch.setattr(lowerings, "triton_version", lambda: "3.6.0")
+    monkeypatch.setattr(installed, "triton_version", lambda: "3.6.0")
     monkeypatch.setattr(launchers, "attributes", lambda *_: {})
     monkeypatch.setattr(launchers, "devices_like", lambda _: jax.devices("cpu"))
     monkeypatch.setattr(launchers, "_try", only_xla)
@@ -112,9 +149,8 @@ jax.effects_barrier()
     ("disabled", "expected"), [("0", f"{launchers.XLA} 0 0"), ("1", f"{launchers.JAXLIB} 0 1")]
 )
 def test_the_choice_follows_the_driver_and_allocates_nothing(disabled, expected):
-    target = backends.device_target(jax.devices()[0])
-    if (target.platform, target.lowering) != ("cuda", "own"):
-        pytest.skip("needs qdp_jax's own lowering on NVIDIA")
+    if backends.device_target(jax.devices()[0]).platform != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
     settings = os.environ | {"CUDA_DISABLE_PTX_JIT": disabled, "CUDA_CACHE_DISABLE": disabled}
     command, root = [sys.executable, "-c", _ON_A_GPU], pathlib.Path(__file__).parents[2]
     assert subprocess.check_output(command, env=settings, cwd=root, text=True).strip() == expected

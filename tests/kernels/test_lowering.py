@@ -16,13 +16,11 @@ from tests.core.common import encoder
 from tests.kernels.compiling import (
     GPUS,
     each_gpu,
-    each_lowering,
     each_vendor,
     kernel_calls,
     launcher_for,
     lower_for,
     machine_code,
-    needs_jax_lowering,
     printed_kernels,
 )
 
@@ -55,20 +53,18 @@ def case(name, qubits, dtype):
     return encoder(name, qubits), jax.ShapeDtypeStruct(shape, dtype)
 
 
-@each_lowering
 @each_vendor
 @each_case
-def test_nothing_follows_the_kernel(lowering, gpu, name, qubits, dtype, x64):
-    lowered = lower_for(gpu, *case(name, qubits, dtype), lowering=lowering)
+def test_nothing_follows_the_kernel(gpu, name, qubits, dtype, x64):
+    lowered = lower_for(gpu, *case(name, qubits, dtype))
     last = kernel_calls(lowered)[-1]
     assert last.is_returned
-    assert last.launcher == launcher_for(lowering, gpu)
+    assert last.launcher == launcher_for(gpu)
     assert "complex" in last.results[0]
 
 
-@each_lowering
 @each_vendor
-def test_presets_and_general_states_use_the_kernels(lowering, gpu):
+def test_presets_and_general_states_use_the_kernels(gpu):
     x = np.ones((3, 4), np.float32)
     for function in [
         qiskit.zz_feature_map,
@@ -76,15 +72,8 @@ def test_presets_and_general_states_use_the_kernels(lowering, gpu):
         lambda x: qdp_jax.product_state(x.reshape(3, 2, 2) * 1j),
         lambda x: qdp_jax.diagonal_state(x[:, :3], x[:, 1:]),
     ]:
-        lowered = lower_for(gpu, function, x, lowering=lowering)
+        lowered = lower_for(gpu, function, x)
         assert kernel_calls(lowered)[-1].is_returned
-
-
-@needs_jax_lowering
-def test_jax_needs_bytes_past_2_to_the_31_widened_for_their_offsets():
-    x = jax.ShapeDtypeStruct((3_000_000, 784), np.uint8)
-    (call,) = kernel_calls(lower_for("sm_90", qdp_jax.amplitude, x, lowering="jax"))
-    assert call.operands == ["3000000x784xi16"]
 
 
 def test_more_rows_than_the_kernels_count():

@@ -1,4 +1,4 @@
-"""Whole kernels as qdp_jax's lowering prints them, run by Triton's interpreter."""
+"""Whole kernels as the lowering prints them, run by Triton's interpreter."""
 
 import jax
 import numpy as np

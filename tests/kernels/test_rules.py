@@ -22,10 +22,7 @@ from tests.kernels import interpreting
 from tests.kernels.compiling import (
     GPUS,
     each_vendor,
-    kernel_calls,
-    lower_for,
     machine_code,
-    needs_jax_lowering,
     printed_kernels,
 )
 
@@ -99,8 +96,8 @@ def close_floats(x, y):
     }
 
 
-def own_only(x, y):
-    """JAX's lowering drops a NaN from a minimum or maximum, and lacks the others."""
+def special_cases(x, y):
+    """A minimum or maximum keeps a NaN, and a zero its sign."""
     return {
         **{op.__name__: op(x, y) for op in (lax.min, lax.max)},
         "least": x.min(0),
@@ -180,7 +177,7 @@ GROUPS = [
     *((integers, dtype) for dtype in ("int32", "uint32", "int64", "uint64")),
     *(
         (g, dtype)
-        for g in (exact_floats, close_floats, own_only)
+        for g in (exact_floats, close_floats, special_cases)
         for dtype in ("float32", "float64")
     ),
     *((products, dtype) for dtype in ("float16", "float32", "float64")),
@@ -200,7 +197,9 @@ def tiles(group, dtype):
     else:
         x, y = rng.normal(size=(2, SIDE, SIDE)).astype(dtype)
         special = [0, -0.0, 0.5, -0.5, 1.5, -2.5, np.nextafter(x.dtype.type(0.5), 0), 2**23 + 1]
-        special = [*special, np.nan, np.inf, -np.inf] if group in (exact_floats, own_only) else []
+        special = (
+            [*special, np.nan, np.inf, -np.inf] if group in (exact_floats, special_cases) else []
+        )
     size = len(special)
     x[:size, :size], y[:size, :size] = np.meshgrid(*[np.array(special, dtype)] * 2)
     return x, y
@@ -238,8 +237,6 @@ def run(runner, function, *arguments):
             functools.partial(function, interpreting.TARGET), *arguments
         )
     target = backends.device_target(jax.devices()[0], "pallas")
-    if target.lowering != "own":
-        pytest.skip("qdp_jax's own lowering is not in use")
     return jax.device_get(jax.jit(functools.partial(function, target))(*arguments))
 
 
@@ -265,16 +262,6 @@ def test_values(group, dtype, runner):
 def test_rules_compile_to_machine_code(group, dtype, gpu):
     function = functools.partial(in_a_kernel, group, Target(*GPUS[gpu], gpu))
     assert machine_code(gpu, function, *tiles(group, dtype))
-
-
-@needs_jax_lowering
-@pytest.mark.parametrize(
-    ("group", "dtype"),
-    [g for g in GROUPS if g[0] not in (own_only, small_products) and g[1] != "uint64"],
-)
-def test_jax_lowers_what_kernels_may_use(group, dtype):
-    function = functools.partial(in_a_kernel, group, Target(*GPUS["sm_90"], "sm_90", "jax"))
-    assert kernel_calls(lower_for("sm_90", function, *tiles(group, dtype), lowering="jax"))
 
 
 def test_sines_and_roots_are_not_the_fast_approximate_ones():
@@ -375,7 +362,7 @@ def prefetching(target, x):
 @pytest.mark.gpu
 def test_a_prefetch_changes_nothing():
     if not backends.device_target(jax.devices()[0]).can_use_l2:
-        pytest.skip("needs a large NVIDIA GPU and qdp_jax's own lowering")
+        pytest.skip("needs a large NVIDIA GPU")
     x = np.arange(1, 33, dtype=np.float32)[None]
     np.testing.assert_array_equal(run("gpu", prefetching, x), x)
 
@@ -398,7 +385,7 @@ def relay(target, x):
 @each_runner
 def test_a_program_sees_what_those_that_it_waits_for_stored(runner):
     if runner == "gpu" and not backends.device_target(jax.devices()[0]).can_use_l2:
-        pytest.skip("needs a large NVIDIA GPU and qdp_jax's own lowering")
+        pytest.skip("needs a large NVIDIA GPU")
     x = np.arange(1024, dtype=np.int32).reshape(2, 512)
     np.testing.assert_array_equal(run(runner, relay, x)[1], (x[0] ^ 200) + sum(range(301)))
 

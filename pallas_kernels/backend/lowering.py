@@ -1,4 +1,4 @@
-"""qdp_jax's own way from a kernel to a GPU: print its jaxpr, compile that, and launch it."""
+"""The way from a kernel to a GPU: print its jaxpr, compile that, and launch it."""
 
 from collections.abc import Sequence
 from typing import Any
