@@ -46,21 +46,14 @@ def inputs(qubits: int, rows: int, layers: int = LAYERS) -> tuple[np.ndarray, np
     return weights.astype(np.float32), random.uniform(0, np.pi, (rows, qubits)).astype(np.float32)
 
 
-def import_pennylane() -> Any:
-    if not hasattr(jax.core, "is_concrete"):
-        # PennyLane 0.45 calls this, and JAX 0.11 removed it.
-        jax.core.is_concrete = jax._src.core.is_concrete
-    import pennylane
-
-    return pennylane
-
-
 def qnode(device_name: str, qubits: int) -> Callable[..., Any]:
-    qml = import_pennylane()
+    import pennylane as qml
+
+    # Loading our device lets the newest JAX trace PennyLane, and so `default.qubit` too.
+    from qdp_jax.compat.pennylane import QubitDevice
+
     if device_name == "qdp_jax.qubit":
         # What the name stands for, since a checkout that is not installed has no entry point.
-        from qdp_jax.compat.pennylane import QubitDevice
-
         device = QubitDevice(wires=qubits)
     else:
         device = qml.device(device_name, wires=qubits)

@@ -21,10 +21,10 @@ from qdp_jax._loader import Loader
 from qdp_jax._readers import TextFormat, read
 from qdp_jax._similarity.fidelity import fidelity_kernel
 from qdp_jax._similarity.projected import projected_kernel
-from qdp_jax._translation import qiskit_circuits as _qiskit_circuits
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import UploadStats, upload_stats
+from qdp_jax.compat._qiskit import circuits as _qiskit_circuits
 
 __version__ = "0.1.0"
 

@@ -19,6 +19,8 @@ _DISCARDED = {
     "_families": "",
     "_families.normalise": "Normalise",
     "_plan": "Plan",
+    "compat._mappings": "AngleEmbedding BitString FullAmplitude IqpEmbedding ZFeatureMap "
+    "ZzFeatureMap",
 }
 
 

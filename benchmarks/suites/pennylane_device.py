@@ -63,7 +63,8 @@ def run(quick: bool) -> Iterator[dict[str, Any]]:
 
 def _in_float64(qubits: int, rows: int, layers: int) -> tuple[float, np.ndarray]:
     """The loss and its gradient by the adjoint method, in NumPy, with PennyLane's gates."""
-    qml = training_step.import_pennylane()
+    import pennylane as qml
+
     weights, x = (array.astype(float) for array in training_step.inputs(qubits, rows, layers))
     index = np.arange(1 << qubits)
     bits = index[:, None] >> np.arange(qubits)[::-1] & 1

@@ -1,1 +1,1 @@
-"""Other libraries' encodings, with their conventions. No module here imports its peer."""
+"""Faces for other libraries. Importing a public module here does not import its peer."""

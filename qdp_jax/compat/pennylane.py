@@ -17,7 +17,8 @@ from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.families.normalise import Normalise
 from qdp_jax._encodings.registry import register_encoder
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax.compat import _mappings
+from qdp_jax.compat import _presets
+from qdp_jax.compat._pennylane import embeddings
 
 __all__ = ["amplitude_embedding", "angle_embedding", "basis_embedding", "iqp_embedding"]
 
@@ -30,7 +31,7 @@ def _amplitude_embedding(
 ) -> Encoding:
     qubits = checks.optional_qubits(num_qubits)
     if pad_with is None:
-        return _mappings.FullAmplitude(qubits, tolerance=None if normalize else _NORM_TOLERANCE)
+        return _presets.FullAmplitude(qubits, tolerance=None if normalize else _NORM_TOLERANCE)
     pad = complex(pad_with)
     if not np.isfinite(pad):
         raise ValueError(f"`pad_with` must be finite, got {pad_with}.")
@@ -76,7 +77,7 @@ def amplitude_embedding(
 
 def _angle_embedding(num_qubits: int | None, rotation: str) -> Encoding:
     axis = checks.one_of("rotation", rotation, ("X", "Y", "Z"))
-    return _mappings.AngleEmbedding("big", checks.optional_qubits(num_qubits), axis)
+    return embeddings.AngleEmbedding("big", checks.optional_qubits(num_qubits), axis)
 
 
 @register_encoder(_angle_embedding)
@@ -117,7 +118,7 @@ def angle_embedding(
 
 def _basis_embedding(num_qubits: int, is_index: bool = False) -> Encoding:
     qubits = checks.whole_number("num_qubits", num_qubits)
-    return builtin.Basis(num_qubits=qubits) if is_index else _mappings.BitString("big", qubits)
+    return builtin.Basis(num_qubits=qubits) if is_index else embeddings.BitString("big", qubits)
 
 
 @register_encoder(_basis_embedding)
@@ -154,10 +155,10 @@ def basis_embedding(
 
 
 def _iqp_embedding(n_repeats: int, pattern: Iterable[Iterable[int]] | None) -> Encoding:
-    return _mappings.IqpEmbedding(
+    return embeddings.IqpEmbedding(
         "big",
         checks.whole_number("n_repeats", n_repeats, 1),
-        entanglement="full" if pattern is None else _mappings.checked_pairs("pattern", pattern),
+        entanglement="full" if pattern is None else _presets.checked_pairs("pattern", pattern),
     )
 
 
@@ -201,6 +202,6 @@ def __getattr__(name: str) -> Any:
     # The device needs PennyLane, and the presets do not.
     if name != "QubitDevice":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from qdp_jax.compat._device.device import QubitDevice
+    from qdp_jax.compat._pennylane.device import QubitDevice
 
     return QubitDevice

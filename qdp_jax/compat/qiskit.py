@@ -13,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 from qdp_jax._encodings.api import Implementation, Invalid, OutSharding
 from qdp_jax._encodings.registry import register_encoder
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax._translation.qiskit_circuits import from_circuit
-from qdp_jax.compat import _mappings, _pauli_map
+from qdp_jax.compat import _presets
+from qdp_jax.compat._qiskit import pauli_map
+from qdp_jax.compat._qiskit.circuits import from_circuit
 
 __all__ = [
     "from_circuit",
@@ -29,7 +30,7 @@ Entanglement = Layout | Callable[[int], Layout]
 DataMap = Callable[[list[Any]], Any] | None
 
 
-@register_encoder(_pauli_map.describe)
+@register_encoder(pauli_map.describe)
 def pauli_feature_map(
     x: ArrayLike,
     *,
@@ -73,11 +74,11 @@ def pauli_feature_map(
         >>> print(f"{abs(state[0]) ** 2:.4f}")
         0.1088
     """
-    encoding = _pauli_map.describe(reps, entanglement, alpha, paulis, data_map_func)
+    encoding = pauli_map.describe(reps, entanglement, alpha, paulis, data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder(functools.partial(_pauli_map.describe, paulis=["Z"]))
+@register_encoder(functools.partial(pauli_map.describe, paulis=["Z"]))
 def z_feature_map(
     x: ArrayLike,
     *,
@@ -108,11 +109,11 @@ def z_feature_map(
         >>> print(f"{abs(z_feature_map([0.3])[0]) ** 2:.4f}")
         0.9127
     """
-    encoding = _pauli_map.describe(reps, entanglement, alpha, ["Z"], data_map_func)
+    encoding = pauli_map.describe(reps, entanglement, alpha, ["Z"], data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder(functools.partial(_pauli_map.describe, paulis=None))
+@register_encoder(functools.partial(pauli_map.describe, paulis=None))
 def zz_feature_map(
     x: ArrayLike,
     *,
@@ -143,11 +144,11 @@ def zz_feature_map(
         >>> zz_feature_map([[0.1, 0.2, 0.3]], entanglement="linear").shape
         (1, 8)
     """
-    encoding = _pauli_map.describe(reps, entanglement, alpha, None, data_map_func)
+    encoding = pauli_map.describe(reps, entanglement, alpha, None, data_map_func)
     return EncoderSpec(encoding, dtype, invalid, implementation, out_sharding)(x)
 
 
-@register_encoder(_mappings.FullAmplitude)
+@register_encoder(_presets.FullAmplitude)
 def raw_feature_vector(
     x: ArrayLike,
     *,
@@ -173,4 +174,4 @@ def raw_feature_vector(
         >>> print(raw_feature_vector([1, 1, 1, -1]).real.round(3))
         [ 0.5  0.5  0.5 -0.5]
     """
-    return EncoderSpec(_mappings.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)
+    return EncoderSpec(_presets.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)

@@ -11,8 +11,8 @@ import numpy as np
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax._translation.expressions import Expression, evaluate
-from qdp_jax._translation.layers import GLOBAL_PHASE, Layer, Layers
+from qdp_jax.compat._translation.expressions import Expression, evaluate
+from qdp_jax.compat._translation.layers import GLOBAL_PHASE, Layer, Layers
 from qdp_jax.pallas_kernels.backend.target import Target
 
 

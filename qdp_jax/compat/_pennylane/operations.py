@@ -9,9 +9,10 @@ import pennylane as qml
 import scipy.sparse
 
 from qdp_jax._encodings.families.base import Encoding
-from qdp_jax._translation.layers import GLOBAL_PHASE, Layer, Layers, rotation
-from qdp_jax.compat import _mappings
-from qdp_jax.compat._device.simulation import Gates, Matrix, Stage, Start
+from qdp_jax.compat import _presets
+from qdp_jax.compat._pennylane import embeddings
+from qdp_jax.compat._translation.layers import GLOBAL_PHASE, Layer, Layers, rotation
+from qdp_jax.compat._translation.simulation import Gates, Matrix, Stage, Start
 
 # By exact type: an operation of the user's own may share a name with one, or derive from it.
 _GATES = {
@@ -112,13 +113,13 @@ class _Translation:
         encoding: Encoding | None = None
         if type(op) is qml.AngleEmbedding:
             axis = op.hyperparameters["rotation"].__name__[-1]
-            encoding = _mappings.AngleEmbedding("big", qubits, axis)
+            encoding = embeddings.AngleEmbedding("big", qubits, axis)
         elif type(op) is qml.IQPEmbedding:
             repeats = op.hyperparameters["n_repeats"]
-            pairs = _mappings.checked_pairs("pattern", _pattern(op))
-            encoding = _mappings.IqpEmbedding("big", repeats, entanglement=pairs)
+            pairs = _presets.checked_pairs("pattern", _pattern(op))
+            encoding = embeddings.IqpEmbedding("big", repeats, entanglement=pairs)
         elif isinstance(op, qml.BasisState):
-            encoding = _mappings.BitString("big", qubits)
+            encoding = embeddings.BitString("big", qubits)
         if encoding is not None or isinstance(op, qml.StatePrep):
             array = op.data[0]
         else:

@@ -12,7 +12,7 @@ from qdp_jax._circuits import readout
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.spec import EncoderSpec
-from qdp_jax._translation.layers import Layer
+from qdp_jax.compat._translation.layers import Layer
 
 
 class Start(NamedTuple):

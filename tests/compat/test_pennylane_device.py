@@ -18,9 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning:autograd"),
 ]
-jittable = pytest.mark.skipif(
-    jax.__version_info__ >= (0, 11), reason="PennyLane 0.45 cannot be traced on this JAX"
-)
 LABELS = ["a", 3, "aux", 0]
 
 
@@ -74,7 +71,6 @@ def random_gates(angles, seed):
     qml.GlobalPhase(next(remaining))
 
 
-@jittable
 @pytest.mark.parametrize("seed", range(2))
 def test_random_circuits_and_their_gradients(seed, x64):
     def circuit(angles):
@@ -139,7 +135,6 @@ def test_templates_and_their_gradients(name):
     assert np.abs(results[1][1]).max() > 0.01
 
 
-@jittable
 def test_the_gradient_through_a_matrix(x64):
     def circuit(x):
         qml.H(2)
@@ -187,7 +182,6 @@ def test_a_device_without_wires_orders_them_as_default_qubit_does(wires):
     agree(*(node() for node in both(circuit)))
 
 
-@jittable
 def test_jit_vmap_and_grad_in_single_precision():
     def circuit(weights, coefficients, x):
         for k, wire in enumerate(LABELS):
@@ -214,7 +208,7 @@ def test_jit_vmap_and_grad_in_single_precision():
 
 
 def test_a_template_adds_few_steps_to_a_trace():
-    from qdp_jax.compat._device import operations
+    from qdp_jax.compat._pennylane import operations
 
     wires = range(12)
     gates = [
@@ -226,7 +220,6 @@ def test_a_template_adds_few_steps_to_a_trace():
     assert len(stages) == 1 + 2 * 10 + 2
 
 
-@jittable
 def test_precision_follows_the_parameters(x64):
     def circuit(x):
         qml.RX(x, 0)
@@ -297,7 +290,6 @@ def test_samples_are_joint_seeded_and_in_the_order_asked():
     np.testing.assert_array_equal(qml.set_shots(ours(circuit, ["c", "a", "b"]), 200)()[0], z)
 
 
-@jittable
 def test_shots_under_jit_are_new_at_each_call_and_in_each_row():
     def circuit(x):
         qml.RX(x, 0)
@@ -326,7 +318,6 @@ def test_a_key_fixes_the_samples_of_measurements_that_do_not_commute():
     assert not np.array_equal(first, other)
 
 
-@jittable
 def test_shots_follow_a_traced_key_or_coefficient_when_the_gates_are_constant():
     keyed = jax.jit(lambda key: qml.set_shots(ours(clashing_samples, seed=key), 200)())
     assert not np.array_equal(keyed(jax.random.key(0)), keyed(jax.random.key(1)))

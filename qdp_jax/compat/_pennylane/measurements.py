@@ -20,7 +20,7 @@ from pennylane.measurements import (
     VarianceMP,
 )
 
-from qdp_jax.compat._device.simulation import Readouts
+from qdp_jax.compat._translation.simulation import Readouts
 
 Numbers = Mapping[Any, int]
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from qdp_jax._core import checks
 from qdp_jax._encodings.families.base import Encoding
-from qdp_jax._translation.expressions import Expression
-from qdp_jax._translation.layers import GLOBAL_PHASE, rotation
-from qdp_jax._translation.parametrised import Builder, CircuitEncoding, ParametrisedCircuit
-from qdp_jax.compat import _mappings
+from qdp_jax.compat import _presets
+from qdp_jax.compat._qiskit import z_maps
+from qdp_jax.compat._translation.expressions import Expression
+from qdp_jax.compat._translation.layers import GLOBAL_PHASE, rotation
+from qdp_jax.compat._translation.parametrised import Builder, CircuitEncoding, ParametrisedCircuit
 
 # Z gates commute, so layouts that differ only in their order make the same ZZ map.
 _ZZ_LAYOUTS = {
@@ -48,10 +49,10 @@ def describe(
     first, *others = {_ZZ_LAYOUTS[x] if isinstance(x, str) else x for x in layouts}
     if data_map_func is None and not others and (isinstance(first, str) or first.with_singles):
         if words == ("Z",):
-            return _mappings.ZFeatureMap(reps=reps, alpha=float(alpha))
+            return z_maps.ZFeatureMap(reps=reps, alpha=float(alpha))
         if sorted(words) == ["Z", "ZZ"]:
-            pairs = first if isinstance(first, str) else _mappings.checked_pairs("", first.blocks)
-            return _mappings.ZzFeatureMap(repeats=reps, entanglement=pairs, alpha=float(alpha))
+            pairs = first if isinstance(first, str) else _presets.checked_pairs("", first.blocks)
+            return z_maps.ZzFeatureMap(repeats=reps, entanglement=pairs, alpha=float(alpha))
     data_map = _default_data_map if data_map_func is None else data_map_func
     angles = [alpha * _mapped(data_map, len(word)) for word in words]
     return PauliFeatureMap(layouts, tuple(zip(words, angles, strict=True)), paulis is not None)
@@ -68,7 +69,7 @@ def _checked_layout(layout: Any) -> str | _Listed:
     if isinstance(layout, str):
         return checks.one_of("entanglement", layout, tuple(_ZZ_LAYOUTS))
     if not isinstance(layout, Mapping):
-        _mappings.checked_pairs("entanglement", layout)
+        _presets.checked_pairs("entanglement", layout)
         return _Listed(tuple(tuple(map(int, pair)) for pair in layout), with_singles=True)
     blocks = []
     for size, listed in layout.items():

@@ -15,13 +15,15 @@ from pennylane.exceptions import DeviceError
 from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 
 from qdp_jax._core import checks
-from qdp_jax.compat._device import frameworks, measurements, operations
-from qdp_jax.compat._device.simulation import Simulation
+from qdp_jax.compat._pennylane import frameworks, jax_support, measurements, operations
+from qdp_jax.compat._translation.simulation import Simulation
 
 _NAME = "qdp_jax.qubit"
 # All three run the adjoint kernels, which the parameters' framework differentiates through.
 _OWN_METHODS = "best", "backprop", "adjoint"
 _SHADOWS = ClassicalShadowMP, ShadowExpvalMP
+
+jax_support.restore()
 
 
 @simulator_tracking

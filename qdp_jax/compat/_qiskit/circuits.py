@@ -15,9 +15,9 @@ from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core import checks
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._interop import tensors_in
-from qdp_jax._translation.expressions import Expression
-from qdp_jax._translation.layers import GLOBAL_PHASE
-from qdp_jax._translation.parametrised import Builder, CircuitEncoding, ParametrisedCircuit
+from qdp_jax.compat._translation.expressions import Expression
+from qdp_jax.compat._translation.layers import GLOBAL_PHASE
+from qdp_jax.compat._translation.parametrised import Builder, CircuitEncoding, ParametrisedCircuit
 
 # Qiskit's standard gates, as methods of `Circuit`. The rest are taken by their definitions.
 _GATES = {

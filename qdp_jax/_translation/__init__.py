@@ -1,1 +1,0 @@
-"""Other tools' circuits, gate by gate, as `Circuit`s that take few calls to build."""

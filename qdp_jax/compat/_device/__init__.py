@@ -1,1 +1,0 @@
-"""The PennyLane device `qdp_jax.qubit`. Unlike the presets, it imports PennyLane."""

@@ -1,0 +1,1 @@
+"""All that knows Qiskit. It is imported only once there is a `QuantumCircuit` to read."""
