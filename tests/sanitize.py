@@ -35,7 +35,10 @@ _ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 # These start a process, which would wait for the tool for ever.
-_SELECTED = "not (leaves_the_gpu or command_buffers or graph_is_captured or follows_the_driver)"
+_SELECTED = (
+    "not (leaves_the_gpu or command_buffers or graph_is_captured or follows_the_driver"
+    " or two_processes_share)"
+)
 # These would not fit the card side by side, so they make one share.
 _LARGE = re.compile("30_qubits|thirty_qubits|2_to_the_31")
 # A share that is still running after this many seconds is stopped, and fails.

@@ -29,8 +29,7 @@ def load(
 ) -> jax.Array:
     """`ref[rows, columns]`, broadcast, with zeros where the mask is false."""
     rows, columns, mask = _broadcast(rows, columns, mask)
-    other = None if mask is None else jnp.zeros(mask.shape, ref.dtype)
-    return primitives.masked_load(ref, (rows, columns), mask=mask, other=other, **hints)
+    return primitives.masked_load(ref, (rows, columns), mask, **hints)
 
 
 def store(
@@ -42,29 +41,13 @@ def store(
     **hints: Any,
 ) -> None:
     rows, columns, mask = _broadcast(rows, columns, mask, values.shape)
-    primitives.masked_store(ref, (rows, columns), values.astype(ref.dtype), mask=mask, **hints)
+    primitives.masked_store(ref, (rows, columns), values.astype(ref.dtype), mask, **hints)
 
 
 def prefetch(ref: Any, rows: Index, columns: Index, mask: jax.Array) -> None:
     """Has NVIDIA's L2 cache fetch these places, and does not wait. See `Target.can_use_l2`."""
-    _keep(ref, primitives.prefetch_p.bind(ref, *_broadcast(rows, columns, mask)))
-
-
-def add_to_count(ref: Any, row: jax.Array) -> None:
-    """Adds 1 to `ref[row, 0]`, after all that this program has stored. See `Target.can_use_l2`."""
-    _keep(ref, primitives.count_p.bind(ref, row))
-
-
-def wait_for_count(ref: Any, row: jax.Array, count: jax.Array) -> None:
-    """Waits until `ref[row, 0]` reaches `count`. Loads then see what those who added had stored.
-
-    They must be programs of lower numbers, since others may not start until this one ends.
-    """
-    _keep(ref, primitives.wait_p.bind(ref, row, count))
-
-
-def _keep(ref: Any, result: jax.Array) -> None:
-    """No program makes this store, but without it JAX would drop the operation as unused."""
+    result = primitives.prefetch_p.bind(ref, *_broadcast(rows, columns, mask))
+    # No program makes this store, but without it JAX would drop the operation as unused.
     store(ref, 0, 0, result, primitives.never())
 
 

@@ -108,7 +108,7 @@ class Printer:
                 expression, results = results, self.variables(equation.outvars)
                 self.assign(results, [expression])
             known.update(zip(equation.outvars, results or (), strict=results is not None))
-        return [*map(read, jaxpr.outvars)]
+        return [read(atom) for atom in jaxpr.outvars]
 
     def call(self, function: Callable[..., Any], *operands: Value) -> list[Value]:
         """Prints what a JAX function does to these operands."""

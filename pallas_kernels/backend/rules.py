@@ -5,6 +5,7 @@ must not be used. Results are those of XLA, except that a shift by the type's wi
 division of integers by zero and a conversion to an integer type that is too small are undefined.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -162,7 +163,7 @@ def _same(_: Printer, equation: Any, x: Value) -> list[Value]:
 
 @_rule("qdp_max_contiguous")
 def _max_contiguous(_: Printer, equation: Any, index: Value) -> str:
-    runs = [*map(int, equation.params["runs"])]
+    runs = [int(run) for run in equation.params["runs"]]
     # Told that no axis has a run, Triton 3.6 spreads a warp over rows. Denied any alignment, it
     # also gives a thread single values, but still sees which axis is contiguous.
     hint = "multiple_of" if max(runs) == 1 else "max_contiguous"
@@ -181,8 +182,8 @@ def _ptx(_: Printer, equation: Any, x: Value) -> str:
 def _spread(expression: Any, axes: Sequence[int], shape: Sequence[int]) -> str:
     """Broadcasts a value whose own axes become these `axes` of the result."""
     if 0 < len(axes) < len(shape):
-        expression = f"tl.expand_dims({expression}, {sorted({*range(len(shape))} - {*axes})})"
-    return f"tl.broadcast_to({expression}, {[*shape]})" if shape else str(expression)
+        expression = f"tl.expand_dims({expression}, {sorted(set(range(len(shape))) - set(axes))})"
+    return f"tl.broadcast_to({expression}, {list(shape)})" if shape else str(expression)
 
 
 @_rule("iota")
@@ -202,11 +203,11 @@ def _reshape(_: Printer, equation: Any, x: Value) -> str:
     shape = _out(equation).shape
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         raise unsupported(equation, "it must not also transpose")
-    return f"tl.reshape({x}, {[*shape]})" if x.shape else _spread(x, [], shape)
+    return f"tl.reshape({x}, {list(shape)})" if x.shape else _spread(x, [], shape)
 
 
 def _permuted(expression: Any, order: Sequence[int]) -> str:
-    order = [*map(int, order)]
+    order = [int(axis) for axis in order]
     return str(expression) if order == sorted(order) else f"tl.permute({expression}, {order})"
 
 
@@ -219,7 +220,7 @@ def _transpose(_: Printer, equation: Any, x: Value) -> str:
 def _stack(_: Printer, equation: Any, *parts: Value) -> str:
     if len(parts) != 2:
         raise unsupported(equation, "it must join two arrays")
-    order = [*range(len(parts[0].shape))]
+    order = list(range(len(parts[0].shape)))
     order.insert(equation.params["axis"], len(order))
     return _permuted(f"tl.join({parts[0]}, {parts[1]})", order)
 
@@ -274,10 +275,19 @@ def _dot(printer: Printer, equation: Any, left: Value, right: Value) -> Any:
 # Memory.
 
 
-def _access(equation: Any, operands: Sequence[Value]) -> tuple[Any, ...]:
-    """The pointers of `ops.load` or `ops.store`, and its two other arguments."""
-    ref, (indexer,), *others = equation.params["args_tree"].unflatten(operands)
-    return _pointers(ref, *indexer.indices), *others
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """What `ref[rows, columns]` gives. Only a load, a store or an atomic sum can use it."""
+
+    ref: Value
+    pointers: str
+
+    def __str__(self) -> str:
+        raise NotImplementedError("qdp_jax cannot lower an indexed ref to Triton. Use `ops.load`")
+
+
+class _Written(Value):
+    """Values that are already in memory, so that their assignment to the ref prints nothing."""
 
 
 def _pointers(ref: Value, rows: Value, columns: Value) -> str:
@@ -291,17 +301,37 @@ def _eviction(equation: Any) -> str:
     return f"eviction_policy={equation.params['eviction_policy'] or ''!r}"
 
 
-@_rule("masked_load")
-def _load(_: Printer, equation: Any, *operands: Value) -> str:
-    pointers, mask, other = _access(equation, operands)
-    hints = f"{_eviction(equation)}, volatile={equation.params['is_volatile']}"
-    return f"tl.load({pointers}, {mask}, {other}, {hints})"
+@_rule("qdp_load")
+def _load(_: Printer, equation: Any, address: Address, mask: Any = None, other: Any = None) -> str:
+    hints = f"{_eviction(equation)}, volatile={equation.params['volatile']}"
+    return f"tl.load({address.pointers}, {mask}, {other}, {hints})"
 
 
-@_rule("masked_swap")
-def _store(printer: Printer, equation: Any, *operands: Value) -> None:
-    pointers, values, mask = _access(equation, operands)
-    printer.line(f"tl.store({pointers}, {values}, {mask}, {_eviction(equation)})")
+@_rule("qdp_store")
+def _store(
+    printer: Printer, equation: Any, address: Address, values: Value, mask: Any = None
+) -> list[Value]:
+    printer.line(f"tl.store({address.pointers}, {values}, {mask}, {_eviction(equation)})")
+    return [_Written(values.text, values.shape, values.dtype)]
+
+
+@_rule("qdp_atomic_add")
+def _atomic_add(printer: Printer, equation: Any, address: Address, amount: Value) -> list[Value]:
+    # One thread adds, so barriers order the other threads' stores and loads around it.
+    ordering, total = equation.params["ordering"], printer.name()
+    if ordering == "release":
+        printer.line("tl.debug_barrier()")
+    before = f"tl.atomic_add({address.pointers}, {amount}, sem={ordering!r}, scope='gpu')"
+    printer.line(f"{total} = {before} + {amount}")
+    if ordering == "acquire":
+        printer.line("tl.debug_barrier()")
+    return [_Written(total, amount.shape, amount.dtype)]
+
+
+@_rule("swap")
+def _swap(_: Printer, equation: Any, ref: Value, values: Value, *index: Value) -> None:
+    if not isinstance(values, _Written):
+        raise unsupported(equation, "a ref cannot be written so. Use `ops.store`")
 
 
 @_rule("qdp_prefetch")
@@ -311,25 +341,10 @@ def _prefetch(_: Printer, __: Any, ref: Value, rows: Value, columns: Value, mask
     return f"tl.inline_asm_elementwise({text!r}, '=r,l,r', {operands}, tl.int32, False, 1)"
 
 
-@_rule("qdp_count")
-def _count(printer: Printer, _: Any, ref: Value, row: Value) -> list[Value]:
-    # One thread adds, so it must come after the others' stores.
-    printer.line("tl.debug_barrier()")
-    printer.line(f"tl.atomic_add({ref} + {row} * {ref.shape[1]}, 1, sem='release', scope='gpu')")
-    return [row]
-
-
-@_rule("qdp_wait")
-def _wait(printer: Printer, _: Any, ref: Value, row: Value, count: Value) -> list[Value]:
-    seen = f"tl.atomic_add({ref} + {row} * {ref.shape[1]}, 0, sem='acquire', scope='gpu')"
-    with printer.block(f"while {seen} < {count}"):
-        pass
-    printer.line("tl.debug_barrier()")
-    return [row]
-
-
 @_rule("get")
-def _get(_: Printer, equation: Any, ref: Value, *index: Value) -> str:
+def _get(_: Printer, equation: Any, ref: Value, *index: Value) -> str | list[Address]:
+    if len(index) == len(ref.shape) == 2:
+        return [Address(ref, _pointers(ref, *index))]
     if index or _out(equation).shape != ref.shape or len(ref.shape) != 2:
         raise unsupported(equation, "only a whole matrix can be read so. Use `ops.load`")
     rows, columns = (f"tl.arange(0, {size})" for size in ref.shape)

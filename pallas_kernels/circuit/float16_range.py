@@ -15,16 +15,16 @@ from qdp_jax.pallas_kernels.circuit.signs import Signs
 class Unscaled:
     """The states, or states and their cotangents, for a program that splits no value."""
 
-    def __init__(self, sheet: Sheet, values: Sequence[Pair]) -> None:
+    def __init__(self, values: Sequence[Pair]) -> None:
         self.values = tuple(values)
 
     def collected(self, signs: Signs, products: jax.Array) -> jax.Array:
         """`signs.collect` of products of a state and its cotangent, at their true size."""
         return signs.collect(products)
 
-    def restored(self, number: int, values: Pair) -> tuple[Pair, jax.Array]:
-        """The values, and the factor that gives them their true size."""
-        return values, jnp.ones((), values.re.dtype)
+    def restoring_factor(self, number: int, values: Pair) -> jax.Array:
+        """The factor that gives the states (0) or their cotangents (1) their true size."""
+        return jnp.ones((), values.re.dtype)
 
 
 class Scaled(Unscaled):
@@ -34,14 +34,12 @@ class Scaled(Unscaled):
     """
 
     def __init__(self, sheet: Sheet, values: Sequence[Pair]) -> None:
-        tile = sheet.tile
-        bits = ceil_log2(tile.width * (1 if tile.has_lines else tile.height))
-        sizes = (jnp.maximum(abs(x.re), abs(x.imag)) for x in values)
-        factors, self._inverses = zip(
-            *(sheet.scale(x, 2.0 ** ((27 - bits) // 2)) for x in sizes), strict=True
-        )
-        self.values, self._sheet = tuple(map(Pair.scaled, values, factors)), sheet
-        self._squares = [*map(self._squares_of, self.values)]
+        self._sheet = sheet
+        largest = 2.0 ** ((27 - ceil_log2(sheet.tile.values_per_state)) // 2)
+        scales = [sheet.scale(jnp.maximum(abs(x.re), abs(x.imag)), largest) for x in values]
+        self._inverses = [scale.inverse for scale in scales]
+        self.values = tuple(x.scaled(s.factor) for x, s in zip(values, scales, strict=True))
+        self._squares = [self._squares_of(x) for x in self.values]
         # No product of a state and its cotangent is larger than that of their norms.
         self._gain = MAX_PRODUCT * scale_for(jnp.sqrt(self._squares[0] * self._squares[-1]))
 
@@ -53,10 +51,10 @@ class Scaled(Unscaled):
         sums = signs.collect(products * self._gain) * scale_for(self._gain)
         return sums * self._inverses[0] * self._inverses[1]
 
-    def restored(self, number: int, values: Pair) -> tuple[Pair, jax.Array]:
+    def restoring_factor(self, number: int, values: Pair) -> jax.Array:
         if self._sheet.tile.transforms_in_threads:
-            return values, self._inverses[number]
+            return self._inverses[number]
         # The matrix units truncate as they add. This makes up for it to first order, which an
         # approximate division cannot bias.
         before, after = self._squares[number], self._squares_of(values)
-        return values, (1 + (before - after) / (2 * after)) * self._inverses[number]
+        return (1 + (before - after) / (2 * after)) * self._inverses[number]

@@ -1,6 +1,6 @@
 """Expectations of Pauli products, and their gradient, in one pass over the states.
 
-A table has a line for each slot: the Z masks of its terms, then the bits that they all flip, and
+Each slot of a table has the Z masks of its terms, then the bits that they all flip, and
 then whether they have an odd number of Ys. With u(b) = conj ψ(b ^ flips), times i if odd, a term's
 value is Σ sign(b) Re(u(b) ψ(b)), and its cotangent in ψ is 2 sign(b) u(b).
 """
@@ -47,12 +47,14 @@ def _tile(states: jax.Array) -> Tile:
 def _launch(
     kernel: Any, name: str, operands: list[jax.Array], table: np.ndarray, out: Any, target: Target
 ) -> jax.Array:
-    tile, (masks, rest) = _tile(operands[0]), np.split(table, 2, 1)
-    table = np.concatenate([reordered(masks, tile.bit_order), rest], 1)
+    tile = _tile(operands[0])
+    masks, flips_and_parity = np.split(table, 2, 1)
+    is_diagonal = not flips_and_parity.any()
+    table = np.concatenate([reordered(masks, tile.bit_order), flips_and_parity], 1)
 
     def body(table_ref: Any, sign_ref: Any, states_ref: Any, *refs: Any) -> None:
         sheet = Sheet(tile, states_ref.shape[0], pl.program_id(0))
-        kernel(_Slots(sheet, table_ref, sign_ref, states_ref, not rest.any()), *refs)
+        kernel(_Slots(sheet, table_ref, sign_ref, states_ref, is_diagonal), *refs)
 
     return launch(
         body,
@@ -71,7 +73,9 @@ class _Slots:
     def __init__(
         self, sheet: Sheet, table: Any, signs: Any, states: Any, is_diagonal: bool
     ) -> None:
-        self.sheet, self.width, self.states = sheet, table.shape[1] // 2, sheet.load(states)
+        self.sheet = sheet
+        self.width = table.shape[1] // 2
+        self.states = sheet.load(states)
         self._table, self._sign_ref, self._states_ref = table, signs, states
         self._is_diagonal = is_diagonal
 
@@ -82,7 +86,8 @@ class _Slots:
         """u, at each index of the sheet."""
         if self._is_diagonal:
             return Pair(self.states.re, -self.states.imag)
-        flips, is_odd = (load(self._table, slot, self.width + k) for k in range(2))
+        flips = load(self._table, slot, self.width)
+        is_odd = load(self._table, slot, self.width + 1)
         other = self.sheet.load(self._states_ref, flips)
         return select(is_odd == 1, Pair(other.imag, other.re), Pair(other.re, -other.imag))
 
@@ -97,8 +102,8 @@ def _sums_kernel(slots: _Slots, out_ref: Any) -> None:
 
     def one_slot(slot: jax.Array, _: None) -> None:
         products = slots.partners(slot).times(slots.states).re
-        scale, inverse = sheet.scale(abs(products), MAX_PRODUCT)
-        sums = slots.signs(slot).collect(products * scale) * inverse
+        scale = sheet.scale(abs(products), MAX_PRODUCT)
+        sums = slots.signs(slot).collect(products * scale.factor) * scale.inverse
         store(
             out_ref, sheet.block, slot * slots.width + positions(slots.width, 1), sums, sheet.exists
         )
@@ -113,10 +118,10 @@ def _cotangents_kernel(slots: _Slots, weights_ref: Any, out_ref: Any) -> None:
         weights = load(
             weights_ref, sheet.rows, slot * slots.width + sheet.terms(slots.width), sheet.exists
         )
-        scale, inverse = sheet.scale(abs(weights), MAX_PRODUCT)
-        parts = hadamard.halves(weights * scale)
+        scale = sheet.scale(abs(weights), MAX_PRODUCT)
+        parts = hadamard.halves(weights * scale.factor)
         factors = functools.reduce(jnp.add, map(slots.signs(slot).spread, parts))
-        return total.plus(slots.partners(slot).scaled(factors * (2 * inverse)))
+        return total.plus(slots.partners(slot).scaled(factors * (2 * scale.inverse)))
 
     zeros = jnp.zeros_like(slots.states.re)
     sheet.store(out_ref, slots.fold(one_slot, Pair(zeros, zeros)))

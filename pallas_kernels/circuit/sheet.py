@@ -1,7 +1,7 @@
 """The amplitudes that one program holds: where they lie, their signs, and their scale."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,38 +20,49 @@ _SECTOR_BYTES = 32
 
 
 def sign_table(tile: Tile, real: Any) -> jax.Array:
-    """Line m has the signs of mask m. Looking them up costs less than counting bits."""
+    """Entry m has the signs of mask m. Looking them up costs less than counting bits."""
     return jnp.asarray(hadamard.hadamard_matrix(ceil_log2(max(tile.height, tile.width)), real))
 
 
-class Sheet:
-    """A block of `num_rows` states, inside a kernel.
+class Scale(NamedTuple):
+    factor: jax.Array
+    inverse: jax.Array
 
-    A block is one state's amplitudes at one setting of the bits that the tile does not hold.
+
+class Sheet:
+    """A program's part of `num_rows` states, inside a kernel.
+
+    A caller that knows the block's `row` sooner than the block passes it too.
     """
 
-    def __init__(self, tile: Tile, num_rows: int, block: jax.Array) -> None:
+    def __init__(
+        self, tile: Tile, num_rows: int, block: jax.Array, row: jax.Array | None = None
+    ) -> None:
         self.tile, self.block, self.exists = tile, block, None
-        if tile.has_lines:
+        if tile.has_state_per_line:
             self.block = self.block * tile.height + positions(tile.height, 0)
             self.exists = below(self.block, num_rows, tile.height)
-        self.rows = self.block >> tile.outer_bits
-        self._outer = self.block & (1 << tile.outer_bits) - 1
+        self.rows = self.block >> tile.outer_bits if row is None else row
+        self._outer = self.block & _ones(tile.outer_bits)
 
-        # Small states are padded to the least that a dot takes.
-        run = 2 * tile.width * (1 if tile.has_lines else tile.height) >> tile.high
+        # The real values that lie side by side. Small states are padded to the least for a dot.
+        run = (2 * tile.values_per_state) >> tile.high
         self._columns = positions(run, 1) + (self._starts(self.block) if tile.outer_bits else 0)
         self._mask = both(self.exists, below(self._columns, 2 << tile.qubits, run))
 
     def _starts(self, block: jax.Array) -> jax.Array:
         """The column at which each of a block's contiguous runs begins."""
-        tile, gap = self.tile, self.tile.start - self.tile.low
-        outer = block & (1 << tile.outer_bits) - 1
-        first = (outer >> gap << tile.start + tile.high) + ((outer & (1 << gap) - 1) << tile.low)
-        runs, shift = positions(1 << tile.high, 0), max(tile.high - THREAD_BITS, 0)
+        tile = self.tile
+        # The outer bits lie in the gap between the low and the high bits, and above the high ones.
+        gap = tile.start - tile.low
+        outer = block & _ones(tile.outer_bits)
+        above = (outer >> gap) << (tile.start + tile.high)
+        first = above + ((outer & _ones(gap)) << tile.low)
+        runs = positions(1 << tile.high, 0)
         # A thread's runs differ in their top bits. Kept apart, those are constants in its loads.
-        near = 2 * (first + ((runs & (1 << shift) - 1) << tile.start))
-        return near + (runs >> shift << tile.start + shift + 1)
+        lower_bits = max(tile.high - THREAD_BITS, 0)
+        near = 2 * (first + ((runs & _ones(lower_bits)) << tile.start))
+        return near + ((runs >> lower_bits) << (tile.start + lower_bits + 1))
 
     def read_ahead(self, ref: Any, blocks: int, wanted: jax.Array) -> None:
         """Starts to fetch the block that is this many later into the L2 cache."""
@@ -62,50 +73,57 @@ class Sheet:
 
     def load(self, ref: Any, flips: Any = None, wanted: jax.Array | None = None) -> Pair:
         """The amplitudes, or those at `index ^ flips`. States that are not `wanted` are zero."""
-        tile, columns = self.tile, self._columns if flips is None else self._columns ^ 2 * flips
+        tile, columns = self.tile, self._columns
+        if flips is not None:
+            columns = columns ^ (2 * flips)
         values = load(ref, self.rows, columns, both(self._mask, wanted))
-        if not tile.has_lines:
+        if not tile.has_state_per_line:
             values = fragments.from_fragments(values, tile.height, tile.width, tile.warps)
         return deinterleave(values)
 
     def store(self, ref: Any, values: Pair, wanted: jax.Array | None = None) -> None:
         lines = interleave(values.re, values.imag)
-        if not self.tile.has_lines:
+        if not self.tile.has_state_per_line:
             lines = fragments.to_fragments(lines, self.tile.width, self.tile.warps)
         lines = lines.reshape(-1, self._columns.shape[1])
         store(ref, self.rows, self._columns, lines, both(self._mask, wanted))
 
     def terms(self, count: int) -> jax.Array:
         """The numbers of a slot's terms, along the axis on which `Signs` takes their values."""
-        return positions(count, 1 if self.tile.has_lines else 0)
+        return positions(count, 1 if self.tile.has_state_per_line else 0)
 
     def signs(self, masks: jax.Array, sign_ref: Any) -> Signs:
         """For (terms, 1) masks in the tile's order of bits. `sign_ref` holds a `sign_table`."""
         height, width = self.tile.height, self.tile.width
-        columns = load(sign_ref, masks & width - 1, positions(width, 1))
-        if self.tile.has_lines:
+        columns = load(sign_ref, masks & (width - 1), positions(width, 1))
+        if self.tile.has_state_per_line:
             return Signs(None, columns)
         masks >>= ceil_log2(width)
-        lines = load(sign_ref, masks & height - 1, positions(height, 1))
+        lines = load(sign_ref, masks & (height - 1), positions(height, 1))
         if self.tile.outer_bits:
             lines *= sign_of(masks >> ceil_log2(height), self._outer, lines.dtype)
         return Signs(lines, columns)
 
     def reduce(self, function: Callable[..., jax.Array], values: jax.Array) -> jax.Array:
         """A sum or maximum over each state's part of the sheet."""
-        if self.tile.has_lines:
+        if self.tile.has_state_per_line:
             return function(values, 1, keepdims=True)
         # Axis by axis, threads would exchange a value for each line.
         return function(values.reshape(-1))
 
-    def scale(self, sizes: jax.Array, largest: float) -> tuple[jax.Array, jax.Array]:
+    def scale(self, sizes: jax.Array, largest: float) -> Scale:
         """The power of two that brings the top size to 1 or 2 times `largest`, and its inverse.
 
         They are 1 in float64, which the matrix units take as it is.
         """
         if sizes.dtype == jnp.float64:
-            return (jnp.ones((), sizes.dtype),) * 2
+            one = jnp.ones((), sizes.dtype)
+            return Scale(one, one)
         least = jnp.finfo(sizes.dtype).tiny * MAX_PRODUCT
         factor = scale_for(jnp.maximum(self.reduce(jnp.max, sizes), least)) * largest
         # A GPU's division is not exact.
-        return factor, scale_for(factor)
+        return Scale(factor, scale_for(factor))
+
+
+def _ones(bits: int) -> int:
+    return (1 << bits) - 1

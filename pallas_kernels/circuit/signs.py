@@ -20,7 +20,7 @@ _COARSE_BITS = 12
 
 def sign_of(masks: jax.Array, index: jax.Array, dtype: Any) -> jax.Array:
     """(-1) to the number of bits that a mask and an index share."""
-    is_odd = jax.lax.population_count(masks & index) & 1 == 1
+    is_odd = (jax.lax.population_count(masks & index) & 1) == 1
     one = jnp.ones(is_odd.shape, dtype)
     return jnp.where(is_odd, -one, one)
 
@@ -56,7 +56,7 @@ class Signs(NamedTuple):
         bits = 8 * phases.dtype.itemsize
         real, fine_bits = jnp.dtype(f"float{bits}"), bits - _COARSE_BITS
         # The coarse parts add up exactly, so whole turns come off before anything is rounded.
-        coarse = (phases + (1 << fine_bits - 1)) >> fine_bits
+        coarse = (phases + (1 << (fine_bits - 1))) >> fine_bits
         fine = (phases << _COARSE_BITS).astype(real) * 2.0**-bits
         theta = self.spread(fine) + _within_half_a_turn(self.spread(coarse.astype(real) * 0.5))
         if has_ptx and bits == 32:
@@ -83,8 +83,11 @@ def _within_half_a_turn(halved: jax.Array) -> jax.Array:
     Added straight to a dot, that number would become its accumulator, and then CUDA 12's assembler
     would drop the dot. So the dot gives half of each whole number.
     """
-    info, half = jnp.finfo(halved.dtype), 1 << _COARSE_BITS - 1
-    large, kept = 2.0**info.nmant, -(1 << info.nmant) | 2 * half - 1
+    info = jnp.finfo(halved.dtype)
+    half = 1 << (_COARSE_BITS - 1)
+    large = 2.0**info.nmant
+    sign_and_exponent = -(1 << info.nmant)
+    kept = sign_and_exponent | (2 * half - 1)
     bits = jax.lax.bitcast_convert_type(2 * halved + (1.5 * large + half), f"int{info.bits}")
     reduced = jax.lax.bitcast_convert_type(bits & kept, halved.dtype)
     return reduced - (large + half)

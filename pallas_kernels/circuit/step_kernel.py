@@ -1,9 +1,9 @@
 """The kernel that runs a circuit's steps, and the order in which its programs take the states.
 
 A state that outgrows a program takes a visit for each step, and a launch for each visit would move
-the whole batch through memory every time. So, where it can, one launch takes a group of rows
-through many visits while they stay in the L2 cache. A program then waits until its row has had all
-earlier visits. Those belong to programs of lower numbers, which a GPU has already started.
+the whole batch through memory every time. So, where it can, one joined launch takes a group of rows
+through many visits while they stay in the L2 cache. A program then draws a ticket from its row's
+queue, which names its visit and block, and waits until the row has had all earlier visits.
 """
 
 import functools
@@ -15,17 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.backend import ops
+from qdp_jax.pallas_kernels.backend import tickets
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import launches, steps
 from qdp_jax.pallas_kernels.circuit.sheet import Sheet, sign_table
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 from qdp_jax.pallas_kernels.circuit.transform import matrices_for
-from qdp_jax.pallas_kernels.circuit.visit import Refs, TileRefs, visit
+from qdp_jax.pallas_kernels.circuit.visit import RowInputs, VisitRefs, visit
 
 # A visit restores the norm once, and a launch keeps a gradient for each term until it ends.
-_MOST_SLOTS, _MOST_JOINED_SLOTS = 32, 64
+_MOST_SLOTS = 32
+_MOST_JOINED_SLOTS = 64
 # About half of an H100's L2 cache, each part of which copies values from the other.
 _GROUP_BYTES = 24 << 20
 # With larger states a group has so few rows that its programs mostly wait for each other.
@@ -53,8 +54,10 @@ class StepKernel:
         fill: float,
         target: Target,
     ) -> None:
-        self._tiles, self._operands = tiles_for(qubits, dtype, target.is_large), [*quarters, *valid]
-        self._options = _Options(target, bool(np.isnan(fill)))
+        self._tiles = tiles_for(qubits, dtype, target.is_large)
+        self._row_inputs = RowInputs(*quarters, *valid)
+        self._target = target
+        self._fills_with_nan = bool(np.isnan(fill))
         self._state_bytes = dtype.itemsize << qubits
         self.tiles = [
             steps.TileBits(
@@ -66,9 +69,8 @@ class StepKernel:
         ]
 
     def launches(self, tables: launches.Tables, is_backward: bool) -> list[launches.Launches]:
-        target = self._options.target
-        fits = self._state_bytes <= _MOST_JOINED_BYTES
-        if len(tables) > 1 and fits and (target.can_use_l2 or target.interpret):
+        can_join = self._target.can_use_l2 or self._target.interpret
+        if len(tables) > 1 and can_join and self._state_bytes <= _MOST_JOINED_BYTES:
             return launches.joined(tables, _MOST_JOINED_SLOTS)
         return launches.one_for_each_visit(tables)
 
@@ -80,58 +82,95 @@ class StepKernel:
         With cotangents it also returns, for each array of tables, each block's share of the
         gradient in each term's phase: (rows, blocks, rounds × slots × width).
         """
-        # Each launch starts at the end where the last one stopped, which is still in the L2 cache.
-        options = self._options._replace(direction=-1 if tiles[0] % 2 else 1)
-        chosen = tuple(self._tiles[number] for number in tiles)
-        return _launch(chosen, options, tables, self._operands, states)
+        plan = _LaunchPlan(
+            tiles=tuple(self._tiles[number] for number in tiles),
+            rounds=len(tables[0]),
+            target=self._target,
+            fills_with_nan=self._fills_with_nan,
+            # Each launch starts where the last one stopped, which is still in the L2 cache.
+            starts_at_last_block=tiles[0] % 2 == 1,
+        )
+        return _launch(plan, tables, self._row_inputs, states)
 
 
-class _Options(NamedTuple):
+class _LaunchPlan(NamedTuple):
+    """One launch visits each of `tiles` in order, and does so `rounds` times."""
+
+    tiles: tuple[Tile, ...]
+    rounds: int
     target: Target
     fills_with_nan: bool
-    direction: int = 1
+    starts_at_last_block: bool
+
+    @property
+    def visits(self) -> int:
+        return self.rounds * len(self.tiles)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+class _Inputs(NamedTuple):
+    """The states and queues come first, since they are also the first results."""
+
+    states: Sequence[Any]
+    queues: Any  # one for each row, or None unless the launch is joined
+    rows: RowInputs
+    signs: Any
+    tables: Sequence[Any]  # for each tile, its rounds' tables one below the other
+    matrices: Sequence[Sequence[Any]]  # for each tile
+
+
+class _Results(NamedTuple):
+    states: Sequence[Any]
+    queues: Any
+    gradients: Sequence[Any]  # for each tile; None in a forward pass
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def _launch(
-    tiles: tuple[Tile, ...],
-    options: _Options,
+    plan: _LaunchPlan,
     tables: Sequence[jax.Array],
-    operands: Sequence[jax.Array],
+    row_inputs: RowInputs,
     states: Sequence[jax.Array],
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    rows, real, tile = len(states[0]), np.finfo(states[0].dtype).dtype, tiles[0]
-    visits, blocks = len(tiles) * len(tables[0]), tile.programs(rows)
-    # For each row, the number of programs that are done with it.
-    counters = [jnp.zeros((rows, 1), jnp.int32)] * (visits > 1)
-    inputs = (
-        [states, counters],
-        [*operands, sign_table(tile, real)],
-        [x.reshape(-1, x.shape[2]) for x in tables],
-        [matrices_for(each, real) for each in tiles],
+    tile, rows, real = plan.tiles[0], len(states[0]), np.finfo(states[0].dtype).dtype
+    is_backward = len(states) == 2
+    queues = None
+    if plan.visits > 1:
+        queues = tickets.new_queues(rows, plan.visits << tile.outer_bits)
+    gradients: list[Any] = [None] * len(tables)
+    if is_backward:
+        # A slot has three entries for each term.
+        shapes = [(rows << tile.outer_bits, table.size // 3) for table in tables]
+        gradients = [jax.ShapeDtypeStruct(shape, real) for shape in shapes]
+    inputs = _Inputs(
+        states=states,
+        queues=queues,
+        rows=row_inputs,
+        signs=sign_table(tile, real),
+        tables=[table.reshape(-1, table.shape[2]) for table in tables],
+        matrices=[matrices_for(each, real) for each in plan.tiles],
     )
-    gradients = [jax.ShapeDtypeStruct((rows << tile.outer_bits, x.size // 3), real) for x in tables]
-    results = [states, counters, gradients * (len(states) == 2)]
-    leaves, structure = jax.tree.flatten([inputs, results])
-    first_result = len(jax.tree.leaves(inputs))
+    results = _Results(states, queues, gradients)
 
     def kernel(*refs: Any) -> None:
-        (_, *given), returned = jax.tree.unflatten(structure, refs)
-        _kernel(tiles, options, visits, *given, *returned)
+        _kernel(plan, *jax.tree.unflatten(jax.tree.structure((inputs, results)), refs))
 
+    in_place = len(jax.tree.leaves((states, queues)))
     outputs = launch(
         kernel,
-        leaves[:first_result],
-        leaves[first_result:],
-        name="circuit" if len(states) == 1 else "circuit_backward",
-        programs=visits * blocks,
+        jax.tree.leaves(inputs),
+        jax.tree.leaves(results),
+        name="circuit_backward" if is_backward else "circuit",
+        programs=plan.visits * tile.programs(rows),
         warps=tile.warps,
-        target=options.target,
-        aliases={k: k for k in range(len(states) + len(counters))},
-        most_registers=_most_registers(tile, real, is_backward=len(states) == 2),
+        target=plan.target,
+        aliases={k: k for k in range(in_place)},
+        most_registers=_most_registers(tile, real, is_backward),
     )
-    states, _, sums = jax.tree.unflatten(jax.tree.structure(results), outputs)
-    return [*states], [x.reshape(rows, 1 << tile.outer_bits, -1) for x in sums]
+    returned = jax.tree.unflatten(jax.tree.structure(results), outputs)
+    if not is_backward:
+        return list(returned.states), []
+    shape = rows, 1 << tile.outer_bits, -1
+    return list(returned.states), [gradient.reshape(shape) for gradient in returned.gradients]
 
 
 def _most_registers(tile: Tile, real: np.dtype, is_backward: bool) -> int | None:
@@ -145,55 +184,86 @@ def _most_registers(tile: Tile, real: np.dtype, is_backward: bool) -> int | None
     return None if is_backward else 128
 
 
-def _kernel(
-    tiles: Sequence[Tile],
-    options: _Options,
-    visits: int,
-    operands: Sequence[Any],
-    tables: Sequence[Any],
-    matrices: Sequence[Any],
-    states: Sequence[Any],
-    counters: Sequence[Any],
-    gradients: Sequence[Any],
-) -> None:
-    (rows, columns), outer_bits, target = states[0].shape, tiles[0].outer_bits, options.target
-    refs = Refs(states, operands[:2], operands[2:4], operands[4])
-    row_bytes, blocks = len(states) * columns * states[0].dtype.itemsize, tiles[0].programs(rows)
-    ahead = (_AHEAD_BYTES << outer_bits) // row_bytes
-    reads_ahead = target.can_use_l2 and outer_bits and visits == 1 and 0 < 4 * ahead < blocks
+def _kernel(plan: _LaunchPlan, inputs: _Inputs, results: _Results) -> None:
+    tile, rows = plan.tiles[0], results.states[0].shape[0]
+    if plan.visits == 1:
+        block = pl.program_id(0)
+        if plan.starts_at_last_block:
+            block = tile.programs(rows) - 1 - block
+        _visit(plan, inputs, results, jnp.int32(0), block)
+        return
+    row = _row_in_groups(plan, results.states)
+    ticket = tickets.draw(results.queues, row)
+    visit_number = ticket.number >> tile.outer_bits
+    # The row's earlier visits have the tickets before this visit's first.
+    first_ticket = visit_number << tile.outer_bits
+    tickets.wait(results.queues, row, ticket, first_ticket)
+    block = (row << tile.outer_bits) + (ticket.number - first_ticket)
+    _visit(plan, inputs, results, visit_number, block, row)
+    tickets.finish(results.queues, row)
 
-    if visits == 1:
-        done, block = jnp.int32(0), pl.program_id(0)
-        block = block if options.direction > 0 else blocks - 1 - block
-    else:
-        groups = -(-rows // (_GROUP_BYTES // row_bytes))
-        done, block = _in_groups(blocks, -(-rows // groups) << outer_bits, visits)
-    # The interpreter runs one program at a time.
-    waits = visits > 1 and not target.interpret
+
+def _visit(
+    plan: _LaunchPlan,
+    inputs: _Inputs,
+    results: _Results,
+    visit_number: jax.Array,
+    block: jax.Array,
+    row: jax.Array | None = None,
+) -> None:
+    """Makes one of the launch's visits to a block."""
+    tile_count = np.int32(len(plan.tiles))
 
     def on_tile(number: int) -> None:
-        sheet = Sheet(tiles[number], rows, block)
+        sheet = Sheet(plan.tiles[number], results.states[0].shape[0], block, row)
+        refs = VisitRefs(
+            states=results.states,
+            rows=inputs.rows,
+            signs=inputs.signs,
+            table=inputs.tables[number],
+            matrices=inputs.matrices[number],
+            gradient=results.gradients[number],
+        )
+        slot_count = refs.table.shape[0] // plan.rounds
+        visit(
+            sheet,
+            refs,
+            first_slot=jax.lax.div(visit_number, tile_count) * slot_count,
+            slot_count=slot_count,
+            blocks_ahead=_blocks_ahead(plan, results.states),
+            fills_with_nan=plan.fills_with_nan,
+            has_ptx=plan.target.platform == "cuda",
+        )
 
-        def before_loading(wanted: jax.Array) -> None:
-            if waits:
-                ops.wait_for_count(counters[0], sheet.rows, done << outer_bits)
-            for ref in states if reads_ahead else ():
-                sheet.read_ahead(ref, options.direction * ahead, wanted)
-
-        slots = tables[number].shape[0] * len(tiles) // visits
-        lines = jax.lax.div(done, np.int32(len(tiles))) * slots, slots
-        tile_refs = TileRefs(tables[number], matrices[number], gradients and gradients[number])
-        has_ptx = target.platform == "cuda"
-        visit(sheet, refs, tile_refs, lines, options.fills_with_nan, has_ptx, before_loading)
-
-    branches = [functools.partial(on_tile, number) for number in range(len(tiles))]
-    jax.lax.switch(jax.lax.rem(done, np.int32(len(tiles))), branches)
-    if waits:
-        ops.add_to_count(counters[0], block >> outer_bits)
+    branches = [functools.partial(on_tile, number) for number in range(len(plan.tiles))]
+    jax.lax.switch(jax.lax.rem(visit_number, tile_count), branches)
 
 
-def _in_groups(blocks: int, group: int, visits: int) -> tuple[jax.Array, jax.Array]:
-    """This program's visit and block, if each `group` of blocks has all its visits in turn."""
-    first = jax.lax.div(pl.program_id(0), np.int32(group * visits)) * group
-    place, size = pl.program_id(0) - first * visits, jnp.minimum(blocks - first, group)
-    return jax.lax.div(place, size), first + jax.lax.rem(place, size)
+def _row_bytes(states: Sequence[Any]) -> int:
+    return sum(ref.shape[1] * ref.dtype.itemsize for ref in states)
+
+
+def _blocks_ahead(plan: _LaunchPlan, states: Sequence[Any]) -> int:
+    """How far from its own block a program fetches one into the L2 cache, or 0 if it does not."""
+    tile = plan.tiles[0]
+    if not plan.target.can_use_l2 or tile.outer_bits == 0 or plan.visits > 1:
+        return 0
+    ahead = (_AHEAD_BYTES << tile.outer_bits) // _row_bytes(states)
+    if 4 * ahead >= tile.programs(states[0].shape[0]):
+        return 0
+    return -ahead if plan.starts_at_last_block else ahead
+
+
+def _row_in_groups(plan: _LaunchPlan, states: Sequence[Any]) -> jax.Array:
+    """This program's row. Programs that start in order finish one group of rows, then the next.
+
+    In any order, each row gets one program for each of its blocks and visits.
+    """
+    rows = states[0].shape[0]
+    groups = pl.cdiv(rows, _GROUP_BYTES // _row_bytes(states))
+    group_rows = pl.cdiv(rows, groups)
+    # This counts visits to whole rows.
+    position = pl.program_id(0) >> plan.tiles[0].outer_bits
+    first_row = jax.lax.div(position, np.int32(group_rows * plan.visits)) * group_rows
+    rows_here = jnp.minimum(rows - first_row, group_rows)
+    return first_row + jax.lax.rem(position - first_row * plan.visits, rows_here)

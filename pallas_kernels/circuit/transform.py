@@ -9,21 +9,29 @@ two of its own.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax.pallas_kernels.arithmetic import hadamard
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
 from qdp_jax.pallas_kernels.circuit.tiles import Tile
 
 
+class _Dot(NamedTuple):
+    """A dot transforms four `bits`. Threads then transform the `butterfly_bits` by themselves."""
+
+    matrix: jax.Array
+    bits: list[int]
+    column_bits: list[int]
+    butterfly_bits: list[int]
+
+
 def matrices_for(tile: Tile, real: Any) -> list[jax.Array]:
     """The two dots' matrices. Between them they carry all of 2^(-bits/2) but a √2."""
-    done = {*tile.transformed_bits}
+    done = set(tile.transformed_bits)
 
     def matrix(bits: Sequence[int], halvings: int, columns: Sequence[int]) -> jax.Array:
         factors = [hadamard.hadamard_signs(1) if bit in done else np.eye(2) for bit in bits]
@@ -31,7 +39,7 @@ def matrices_for(tile: Tile, real: Any) -> list[jax.Array]:
         signs = signs[:, _rearranged(np.arange(len(signs)), bits, columns)]
         return jnp.asarray(signs / 2**halvings, hadamard.matrix_dtype(real))
 
-    if tile.has_lines:
+    if tile.has_state_per_line:
         return [matrix(tile.sheet_bits, len(done) // 2, tile.sheet_bits)] * 2
     first, second = tile.dot_bits
     # The values must not grow before they are split for the second dot.
@@ -44,33 +52,38 @@ def matrices_for(tile: Tile, real: Any) -> list[jax.Array]:
 
 def transformed(tile: Tile, matrices: Sequence[jax.Array], values: Pair) -> Pair:
     """The transform, with each pair of `tile.swaps` in each other's places."""
-    done, home = tile.transformed_bits, tile.bit_order[: ceil_log2(values.re.size)]
+    done, home = tile.transformed_bits, tile.sheet_bits
     if tile.transforms_in_threads:
         for bit in done:
             values = jax.tree.map(functools.partial(_butterfly, home.index(bit)), values)
         return values.scaled(2 ** (-len(done) / 2))
     if len(done) % 2:
         values = values.scaled(0.5**0.5)
-    if tile.has_lines:
+    if tile.has_state_per_line:
         return jax.tree.map(lambda plane: hadamard.multiply(matrices[0], plane, 1), values)
 
-    (first, second), home = tile.dot_bits, tile.sheet_bits
+    first, second = tile.dot_bits
     in_threads = [bit for bit in home if bit not in (*first, *second, *tile.warp_bits)]
+    first_dot = _Dot(
+        matrix=matrices[0],
+        bits=first,
+        column_bits=[*second[:3], *tile.warp_bits, second[3], *in_threads],
+        butterfly_bits=in_threads,
+    )
+    second_dot = _Dot(
+        matrix=matrices[1],
+        bits=second,
+        column_bits=tile.swapped([*first[:3], *tile.warp_bits, first[3], *in_threads]),
+        butterfly_bits=tile.warp_bits,
+    )
     planes, order = [values.re, values.imag], home
-    for matrix, bits, columns, after in [
-        (matrices[0], first, [*second[:3], *tile.warp_bits, second[3], *in_threads], in_threads),
-        (
-            matrices[1],
-            second,
-            tile.swapped([*first[:3], *tile.warp_bits, first[3], *in_threads]),
-            tile.warp_bits,
-        ),
-    ]:
-        wanted = [*columns, *_as_operand(bits, values.re.dtype)]
+    for dot in first_dot, second_dot:
+        wanted = dot.column_bits + _as_operand(dot.bits, values.re.dtype)
         # With both planes split first, they pass through shared memory together.
         parts = [hadamard.halves(_rearranged(x, order, wanted).reshape(16, -1)) for x in planes]
-        planes, order = [hadamard.split_product([matrix], x) for x in parts], [*columns, *bits]
-        for bit in {*after} & {*done}:
+        planes = [hadamard.split_product([dot.matrix], x) for x in parts]
+        order = dot.column_bits + dot.bits
+        for bit in set(dot.butterfly_bits) & set(done):
             planes = [_butterfly(order.index(bit), x) for x in planes]
     return Pair(
         *(_rearranged(x, order, tile.swapped(home)).reshape(values.re.shape) for x in planes)
@@ -86,7 +99,7 @@ def swapped_back(tile: Tile, values: Pair) -> Pair:
 
 def _as_operand(bits: Sequence[int], real: Any) -> list[int]:
     """A thread holds neighbouring columns of a result, but every fourth of a float64 operand."""
-    return [*bits[1:3], bits[0], bits[3]] if real == np.float64 else [*bits]
+    return [*bits[1:3], bits[0], bits[3]] if real == np.float64 else list(bits)
 
 
 def _rearranged(values: Any, order: Sequence[int], wanted: Sequence[int]) -> Any:

@@ -90,6 +90,9 @@ def mirrored_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> Mi
     """For circuits with one Hadamard layer after the first. None where other passes are better."""
     if dtype != np.complex64 or not target.is_large or not 15 <= qubits <= 20:
         return None
+    # The tall tile would take 672 columns of tensor memory, where a card has 512.
+    if qubits > 18 and target.tensor_memory_columns:
+        return None
     # The factors of more than six summed bits crowd the registers, and twice the rows save one.
     row_bits, program_bits = (6, 11) if qubits <= 18 else (7, 9)
     summed_bits = qubits - row_bits - 6

@@ -1,5 +1,9 @@
 """The kernels as a GPU gets them: in use, within their arrays, and compiled for each vendor."""
 
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -17,7 +21,7 @@ from tests.circuits.common import (
     with_angles,
 )
 from tests.kernels import addresses, compiling
-from tests.kernels.interpreting import through_triton
+from tests.kernels.interpreting import UnorderedGpu, through_triton
 
 KERNELS = {"circuit", "circuit_backward", "paulis", "paulis_backward"}
 
@@ -90,13 +94,18 @@ def test_they_compile_to_machine_code(gpu, qubits, rows, real, x64, small_cache)
     assert {kernel.name for kernel in kernels} == {f"qdp_{name}" for name in KERNELS}
 
 
-@pytest.mark.parametrize(("qubits", "rows"), [(3, 2), (13, 5), (14, 1)])
-def test_states_from_the_printed_source(qubits, rows, small_cache):
-    calls = layered_calls(0, qubits, rows, 2)
-    states = through_triton(
-        lambda angles: circuit_of(qubits, with_angles(calls, angles)).state(), angles_of(calls)
-    )
+@pytest.mark.parametrize(
+    ("qubits", "rows", "is_joined"), [(3, 2, False), (13, 5, True), (14, 1, False)]
+)
+def test_states_from_the_printed_source(qubits, rows, is_joined, small_cache):
+    calls, gpu = layered_calls(0, qubits, rows, 2), UnorderedGpu(running=7)
+
+    def state(angles):
+        return circuit_of(qubits, with_angles(calls, angles)).state()
+
+    states = through_triton(state, angles_of(calls), gpu=gpu)
     assert_states_close(states, oracle.states(qubits, calls, rows))
+    assert (gpu.waits > 0) == is_joined
 
 
 def assert_gradients_agree(actual, *case):
@@ -123,3 +132,25 @@ def test_programs_that_wait_for_each_other_give_the_same_every_time(qubits, rows
     assert_gradients_agree(first, qubits, rows, layers)
     for _ in range(20):
         np.testing.assert_array_equal(function(angles)[0], first[0])
+
+
+def _train_beside_another_process(ready):
+    function, angles = training(16, 101, 4)
+    function = jax.jit(function)
+    first = jax.device_get(function(angles))
+    ready.wait(timeout=300)
+    end = time.monotonic() + 3
+    while time.monotonic() < end:
+        # Enough launches in a row that the GPU switches processes in the middle of some.
+        for gradients in [function(angles) for _ in range(20)]:
+            np.testing.assert_array_equal(gradients[0], first[0])
+    return first
+
+
+@pytest.mark.gpu
+def test_programs_wait_for_each_other_while_two_processes_share_the_gpu():
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(2, spawn) as pool:
+        results = list(pool.map(_train_beside_another_process, [manager.Barrier(2)] * 2))
+    for gradients in results:
+        assert_gradients_agree(gradients, 16, 101, 4)

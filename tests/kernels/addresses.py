@@ -22,15 +22,12 @@ from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
 from qdp_jax.pallas_kernels.backend import primitives
 
 FAULTS = "reads out of range", "writes out of range", "does not write each value once"
-_MOST_LAUNCHES = _MOST_TIMES = 64
+_MOST_LAUNCHES, _MOST_TIMES = 64, 128
 _PRIMITIVES = {
-    "masked_load": lambda memory, index, **keywords: memory.load(*index, **keywords),
-    "masked_store": lambda memory, index, _, **keywords: memory.store(*index, **keywords),
-    "prefetch_p": mock.Mock(
-        bind=lambda memory, rows, columns, mask: memory.load(rows, columns, mask, 0)
-    ),
-    "wait_p": mock.Mock(bind=lambda memory, row, _: memory.load(row, 0 * row)),
-    "count_p": mock.Mock(bind=lambda memory, row: memory.store(row, 0 * row) or row),
+    "masked_load": lambda memory, index, mask, **_: memory.load(*index, mask),
+    "masked_store": lambda memory, index, values, mask, **_: memory.store(*index, mask),
+    "atomic_add": lambda memory, row, amount, ordering: memory.add(row, amount),
+    "prefetch_p": mock.Mock(bind=lambda memory, *place: memory.load(*place)),
     "ptx_p": mock.Mock(bind=lambda value, instruction: value),
 }
 
@@ -111,20 +108,27 @@ class _Memory:
         self._array = interleave(array.real, array.imag) if jnp.iscomplexobj(array) else array
         self.shape, self.dtype, self._strays = self._array.shape, self._array.dtype, strays
         self._written = jax.new_ref(jnp.uint32(0))
+        self._sums = jax.new_ref(jnp.zeros(len(array), jnp.int32))
 
     def __getitem__(self, everything):
         return self._array[everything]
 
-    def load(self, rows, columns, mask=None, other=None, **_):
+    def load(self, rows, columns, mask):
         self._note(0, rows, columns, mask)
         # Only a table steers addresses, and a large array must not come to exist.
         is_table = math.prod(self.shape) <= 1 << 16
         values = self._array[rows, columns] if is_table else jnp.ones(rows.shape, self.dtype)
-        return values if mask is None else jnp.where(mask, values, other)
+        return values if mask is None else jnp.where(mask, values, 0)
 
-    def store(self, rows, columns, mask=None, **_):
+    def store(self, rows, columns, mask):
         self._note(1, rows, columns, mask)
         self._written[...] += _checksum(rows, columns, mask)
+
+    def add(self, row, amount):
+        """Queues steer addresses, so their sums are kept."""
+        self.store(row, 0 * row, None)
+        self._sums[row] += amount
+        return self._sums[row]
 
     def is_written(self, times):
         rows, columns = (jax.lax.broadcasted_iota(np.uint32, self.shape, axis) for axis in (0, 1))

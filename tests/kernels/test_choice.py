@@ -54,7 +54,7 @@ def test_without_triton_there_is_one_warning(version, found, with_triton):
 
 
 def without_a_rule(monkeypatch):
-    monkeypatch.delitem(rules.RULES, "masked_swap")
+    monkeypatch.delitem(rules.RULES, "qdp_store")
 
 
 def without_a_module(monkeypatch):
@@ -77,7 +77,7 @@ def without_room(monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (without_a_rule, "cannot lower `masked_swap`"),
+        (without_a_rule, "cannot lower `qdp_store`"),
         (without_a_module, "ModuleNotFoundError"),
         (without_a_launcher, "triton_kernel_call_ffi"),
         (without_room, "needs 1,048,576 bytes of shared memory, and sm_90 has 232,448"),
@@ -96,7 +96,7 @@ def test_a_kernel_that_cannot_be_compiled_gives_way(damage, cause, with_triton, 
 _WITHOUT_PALLAS = """
 import sys, warnings
 import jax, jax.extend, numpy as np
-sys.modules["jax.experimental.pallas"] = sys.modules["jax._src.pallas.primitives"] = None
+sys.modules["jax.experimental.pallas"] = None
 
 import qdp_jax
 from qdp_jax.pallas_kernels.backend import installed

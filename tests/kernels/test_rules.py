@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from qdp_jax._core import backends
-from qdp_jax.pallas_kernels.backend import compiler, ops, rules
+from qdp_jax.pallas_kernels.backend import compiler, ops, rules, tickets
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests.kernels import interpreting
@@ -367,27 +367,63 @@ def test_a_prefetch_changes_nothing():
     np.testing.assert_array_equal(run("gpu", prefetching, x), x)
 
 
-def relay(target, x):
-    """Each program adds its number to what the last one stored, with each thread at a new place."""
+def relay(target, x, programs=41):
+    """Each program adds its ticket to what the last one stored, with each thread at a new place."""
 
-    def kernel(_, __, out_ref, count_ref):
-        number, columns = pl.program_id(0), ops.positions(x.shape[1], 1)
-        ops.wait_for_count(count_ref, 0 * number, number)
-        last = ops.load(out_ref, number % 2, columns ^ 200)
-        ops.store(out_ref, 1 - number % 2, columns, last + number)
-        ops.add_to_count(count_ref, 0 * number)
+    def kernel(_, __, out_ref, queues):
+        queue, columns = jnp.int32(0), ops.positions(x.shape[1], 1)
+        ticket = tickets.draw(queues, queue)
+        tickets.wait(queues, queue, ticket, ticket.number)
+        last = ops.load(out_ref, ticket.number % 2, columns ^ 200)
+        ops.store(out_ref, 1 - ticket.number % 2, columns, last + ticket.number)
+        tickets.finish(queues, queue)
 
-    operands = [x, jnp.zeros((1, 1), jnp.int32)]
-    options = {"programs": 301, "warps": 4, "target": target, "aliases": {0: 0, 1: 1}}
+    operands = [x, tickets.new_queues(1, programs)]
+    options = {"programs": programs, "warps": 4, "target": target, "aliases": {0: 0, 1: 1}}
     return launch(kernel, operands, operands, name="relay", **options)[0]
 
 
-@each_runner
-def test_a_program_sees_what_those_that_it_waits_for_stored(runner):
-    if runner == "gpu" and not backends.device_target(jax.devices()[0]).can_use_l2:
+def is_relayed(result, x, programs=41):
+    return np.array_equal(result[1], (x[0] ^ 200) + sum(range(programs)))
+
+
+def test_a_program_waits_for_earlier_tickets_in_any_order(monkeypatch):
+    x, gpu = np.arange(1024, dtype=np.int32).reshape(2, 512), interpreting.UnorderedGpu(running=5)
+    function = functools.partial(relay, interpreting.TARGET)
+    assert is_relayed(interpreting.through_triton(function, x, gpu=gpu), x)
+    assert gpu.waits > 0
+    monkeypatch.setattr(tickets, "wait", lambda *_: None)
+    assert not is_relayed(interpreting.through_triton(function, x, gpu=gpu), x)
+
+
+@pytest.mark.gpu
+def test_more_programs_than_a_gpu_holds_wait_for_each_other():
+    if not backends.device_target(jax.devices()[0]).can_use_l2:
         pytest.skip("needs a large NVIDIA GPU")
     x = np.arange(1024, dtype=np.int32).reshape(2, 512)
-    np.testing.assert_array_equal(run(runner, relay, x)[1], (x[0] ^ 200) + sum(range(301)))
+    assert is_relayed(run("gpu", functools.partial(relay, programs=5001), x), x, 5001)
+
+
+def test_more_tickets_than_a_queue_counts():
+    with pytest.raises(ValueError, match="at most 32,767 tickets"):
+        tickets.new_queues(1, 1 << 15)
+
+
+@pytest.mark.parametrize("is_store", [False, True])
+def test_a_ref_that_is_indexed_without_ops_is_a_clear_error(is_store):
+    def kernel(x_ref, out_ref):
+        first = jnp.int32(0)
+        if is_store:
+            out_ref[first, first] = ops.load(x_ref, 0, 0)
+        else:
+            ops.store(out_ref, 0, 0, x_ref[first, first])
+
+    def copy(x):
+        options = {"programs": 1, "warps": 1, "target": interpreting.TARGET}
+        return launch(kernel, [x], [x], name="copy", **options)
+
+    with pytest.raises(NotImplementedError, match=r"Use `ops\.(load|store)`"):
+        printed_kernels("sm_90", copy, np.ones((1, 1), np.float32))
 
 
 def test_every_rule_is_tested(monkeypatch):
