@@ -11,24 +11,10 @@ import qdp_jax
 from qdp_jax.compat import qiskit as compat
 from qdp_jax.compat.qiskit import from_circuit
 from tests import oracle
+from tests.compat.qiskit_peer import QUIET, Parameter, info, library, qiskit, states, values
 from tests.interop.common import peer
 
-qiskit, info = peer("qiskit"), peer("qiskit.quantum_info")
-library, Parameter = peer("qiskit.circuit.library"), qiskit.circuit.Parameter
-peer("sympy")
-pytestmark = [
-    pytest.mark.usefixtures("x64"),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning"),
-]
-
-
-def states(circuit, rows):
-    return np.array([info.Statevector(circuit.assign_parameters(row)).data for row in rows])
-
-
-def values(*shape, seed=0):
-    return np.random.default_rng(seed).uniform(0.1, 0.9, shape)
+pytestmark = [pytest.mark.usefixtures("x64"), *QUIET]
 
 
 def every_standard_gate():
@@ -126,13 +112,76 @@ def test_states_and_gradients(make):
     assert np.vdot(gradient, step) == pytest.approx((change * weights).real.sum() / 2e-3, abs=1e-10)
 
 
-def test_a_product_formula_is_not_taken_for_the_exponential():
-    circuit = qiskit.QuantumCircuit(2)
-    circuit.append(library.PauliEvolutionGate(info.SparsePauliOp(["XI", "ZZ"]), 0.7), [0, 1])
-    with pytest.warns(UserWarning, match="do not commute"):
-        function = from_circuit(circuit)
-    assert function == from_circuit(circuit.decompose())
-    assert oracle.error(function().state(), info.Statevector(circuit.decompose()).data) < 1e-12
+TIME = Parameter("t")
+CLASHING = info.SparsePauliOp(["XI", "ZZ", "IY", "II"], [0.7, 1.1, 0.4, 0.2])
+COMMUTING = info.SparsePauliOp(["ZZ", "XX"], [0.7, 1.1])
+
+
+class OnlyAMatrix(qiskit.circuit.Gate):
+    def __array__(self, dtype=None, copy=None):
+        return info.random_unitary(2, seed=0).data
+
+
+def evolution(operator=CLASHING, time=TIME, **options):
+    return library.PauliEvolutionGate(operator, time, **options)
+
+
+def annotated(gate, *modifiers):
+    return qiskit.circuit.AnnotatedOperation(gate, list(modifiers))
+
+
+def nearly_local():
+    """A gate for which Qiskit's synthesis takes a cheaper one."""
+    weak = library.RXXGate(1e-5).to_matrix() @ library.RZZGate(0.4).to_matrix()
+    return library.UnitaryGate(np.kron(np.eye(2), weak))
+
+
+Inverse, Power = qiskit.circuit.InverseModifier, qiskit.circuit.PowerModifier
+Control = qiskit.circuit.ControlModifier
+INEXACT_IN_QISKIT = {
+    "evolution": evolution,
+    "a list of sums": lambda: evolution([COMMUTING, info.SparsePauliOp("YI")]),
+    "two qubits of three": lambda: evolution(info.SparsePauliOp(["XIZ", "ZII"], [0.7, -1.1])),
+    "inverted": lambda: annotated(evolution(), Inverse()),
+    "controlled": lambda: evolution().control(1, ctrl_state=0),
+    "controlled by annotation": lambda: annotated(evolution(), Control(1, 0), Inverse()),
+    "a whole power": lambda: annotated(evolution(), Power(-2)),
+    "a root": lambda: annotated(evolution(time=1.3), Power(0.5)),
+    "QAOA": lambda: library.QAOAAnsatz(COMMUTING, mixer_operator=CLASHING).to_instruction(),
+    "QDrift": lambda: evolution(COMMUTING, 1.3, synthesis=qiskit.synthesis.QDrift(seed=0)),
+    "a matrix": nearly_local,
+    "a controlled matrix": lambda: annotated(
+        library.UnitaryGate(library.CPhaseGate(1e-5)), Control(1)
+    ),
+    "no definition": lambda: OnlyAMatrix("mine", 1, []),
+}
+
+
+@pytest.mark.parametrize("name", INEXACT_IN_QISKIT)
+def test_gates_are_exact_where_their_definitions_are_not(name):
+    gate, circuit = INEXACT_IN_QISKIT[name](), qiskit.QuantumCircuit(3)
+    circuit.prepare_state(info.random_statevector(8, seed=0))
+    circuit.append(gate, [2, 0, 1][: gate.num_qubits])
+    x = np.full((1, circuit.num_parameters), 1.3)
+    assert oracle.error(from_circuit(circuit)(x).state(), states(circuit, x)) < 1e-10
+
+
+def test_a_wide_evolution_is_refused_unless_its_product_formula_is_asked_for():
+    circuit = qiskit.QuantumCircuit(6)
+    circuit.append(evolution(info.SparsePauliOp(["XIIIII", "ZZZZZZ"])), range(6))
+    # A stored function must still open.
+    function = pickle.loads(pickle.dumps(from_circuit(circuit)))
+    for use in function, functools.partial(qdp_jax.encode, encoding=circuit):
+        with pytest.raises(ValueError, match=r"do not commute.*decompose\(\)"):
+            use([[0.7]])
+    formula = circuit.decompose()
+    assert oracle.error(from_circuit(formula)([[0.7]]).state(), states(formula, [[0.7]])) < 1e-12
+
+
+def test_a_raw_feature_vector_is_refused_with_the_name_of_its_preset():
+    circuit = peer("qiskit_machine_learning.circuit.library").raw_feature_vector(4)
+    with pytest.raises(ValueError, match=r"qdp_jax\.compat\.qiskit\.raw_feature_vector"):
+        from_circuit(circuit)
 
 
 def test_a_circuit_without_parameters_keeps_the_batch_axes():

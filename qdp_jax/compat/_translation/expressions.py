@@ -1,5 +1,6 @@
 """Angles as formulas of a row's values, which can be compared, and computed many at a time."""
 
+import collections
 import dataclasses
 import functools
 import numbers
@@ -15,10 +16,7 @@ from qdp_jax.pallas_kernels.diagonal.phases import take
 
 # The methods of Qiskit's parameters. `np.sin(x)` calls `x.sin()`, so NumPy's functions work too.
 _METHODS = "abs arccos arcsin arctan conjugate cos exp log sign sin tan".split()
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(jnp, name) for name in (*_METHODS, "real", "imag")},
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")},
-}
+_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")}
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[..., "Expression"]:
@@ -32,7 +30,10 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., "Expression"]:
 
 @dataclasses.dataclass(frozen=True)
 class Expression:
-    """A function of `operands`; or else a "column" of the row, or a "number", given by `value`."""
+    """A function of `operands`; or else a "column" of the row, or a "number", given by `value`.
+
+    A function has its name in NumPy or in `operator`. "sum" and "prod" take any number of operands.
+    """
 
     name: str
     operands: tuple["Expression", ...] = ()
@@ -91,7 +92,11 @@ class Expression:
             self.name, tuple(x.on_columns(columns) for x in self.operands), self.value
         )
 
-    @property
+    @functools.cached_property
+    def is_constant(self) -> bool:
+        return self.name != "column" and all(x.is_constant for x in self.operands)
+
+    @functools.cached_property
     def form(self) -> Hashable:
         """The same for formulas that differ only in their columns and numbers."""
         if not self.operands:
@@ -99,17 +104,49 @@ class Expression:
         return self.name, self.value, *(x.form for x in self.operands)
 
 
-def evaluate(expressions: Sequence[Expression], rows: jax.Array) -> jax.Array:
-    """Formulas of one `form`, on (..., P) floats: (..., formulas), or (formulas,) if constant."""
+def evaluate(expressions: Sequence[Expression], rows: Any) -> Any:
+    """Formulas of one `form`, on (..., P) floats: (..., formulas), or (formulas,) if constant.
+
+    NumPy rows give a NumPy array, and JAX rows a JAX array.
+    """
+    with (
+        np.errstate(all="ignore"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        return _evaluate(expressions, rows, np if isinstance(rows, np.ndarray) else jnp)
+
+
+def _evaluate(expressions: Sequence[Expression], rows: Any, xp: Any) -> Any:
     first = expressions[0]
     if first.name == "column":
         return take(rows, np.array([e.value for e in expressions]))
     if first.name == "number":
         values = np.array([e.value for e in expressions])
-        is_complex = np.iscomplexobj(values)
-        return jnp.asarray(values, np.result_type(rows.dtype, np.complex64 if is_complex else bool))
-    operands = [evaluate(x, rows) for x in zip(*(e.operands for e in expressions), strict=True)]
+        if np.iscomplexobj(values):
+            return xp.asarray(values, np.result_type(rows.dtype, np.complex64))
+        return xp.asarray(values, rows.dtype)
+    if first.name in ("sum", "prod"):
+        return _reduced(expressions, rows, xp)
+    by_position = zip(*(e.operands for e in expressions), strict=True)
+    operands = [_evaluate(x, rows, xp) for x in by_position]
     if first.name == "whole_power":
         return operands[0] ** first.value
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return _FUNCTIONS[first.name](*operands)
+    if first.name in _OPERATORS:
+        return _OPERATORS[first.name](*operands)
+    return getattr(xp, first.name)(*operands)
+
+
+def _reduced(expressions: Sequence[Expression], rows: Any, xp: Any) -> Any:
+    """Sums or products. Operands of one form are computed together, however many there are."""
+    name, positions = expressions[0].name, collections.defaultdict(list)
+    for position, operand in enumerate(expressions[0].operands):
+        positions[operand.form].append(position)
+    parts = []
+    for group in positions.values():
+        values = _evaluate([e.operands[k] for e in expressions for k in group], rows, xp)
+        if len(group) > 1:
+            values = values.reshape(*values.shape[:-1], len(expressions), len(group))
+            values = getattr(xp, name)(values, axis=-1)
+        parts.append(values)
+    return functools.reduce(operator.add if name == "sum" else operator.mul, parts)
