@@ -28,9 +28,9 @@ def joined(tables: Tables, most_slots: int) -> list[Launches]:
     """As few launches as have at most this many slots, or one round. Empty tables fill the last."""
     total, slots = len(tables[0][1]), sum(rounds.shape[1] for _, rounds in tables)
     count = -(-total // max(most_slots // slots, 1))
+    padded_total = -(-total // count) * count
     padded = [
-        np.pad(rounds, [(0, total + -total % count - len(rounds)), (0, 0), (0, 0)])
-        for _, rounds in tables
+        np.pad(rounds, [(0, padded_total - len(rounds)), (0, 0), (0, 0)]) for _, rounds in tables
     ]
     tiles = tuple(tile for tile, _ in tables)
     return [Launches(tiles, [x.reshape(count, -1, *x.shape[1:]) for x in padded])]

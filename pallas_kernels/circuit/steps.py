@@ -12,46 +12,52 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-TRANSFORMS, HAS_TERMS, HAS_OWN_ANGLES = 1, 2, 4
+TRANSFORMS, HAS_TERMS = 1, 2
 # In a table's first slot: it takes the states that are given, and not the uniform one; it stores
 # its result; it has an odd number of transforms.
 LOADS, STORES, ENDS_ODD = 8, 16, 32
-# A code has 23 bits for its column.
-MAX_ANGLES = 1 << 23
 _WIDTHS = 16, 32, 64
 # What a slot costs beside its terms, in terms.
 _SLOT_COST = 48
 
 
-class Term(NamedTuple):
-    """A phase of ±(multiple · angle / 4 + constant · π / 8), by the parity of `mask & index`.
-
-    `column` counts a row's own angles first, and then those that all rows share.
-    """
+class Entry(NamedTuple):
+    """A term in a table: the phase that `code` stands for, signed by the parity of mask & index."""
 
     mask: int
-    column: int
-    multiple: int
-    constant: int
+    code: int
 
 
-# A Hadamard transform of every qubit comes between each step and the next.
-Steps = tuple[tuple[Term, ...], ...]
+# Each step's terms. A Hadamard transform of every qubit comes between each step and the next.
+Steps = Sequence[Sequence[Entry]]
 # Terms to apply, or None for a transform.
-_Action = Sequence[Term] | None
+_Action = Sequence[Entry] | None
+
+
+class _Slot(NamedTuple):
+    transforms: bool
+    terms: Sequence[Entry]
 
 
 class Table(NamedTuple):
     """The parts of a table, or of one line, outside a kernel."""
 
-    masks: jax.Array
-    codes: jax.Array
-    flags: jax.Array
+    masks: Any
+    codes: Any
+    flags: Any
 
     @staticmethod
     def of(lines: Any) -> "Table":
         width = lines.shape[-1] // 3
         return Table(lines[..., :width], lines[..., width : 2 * width], lines[..., 2 * width])
+
+
+def codes_of(columns: np.ndarray, multiples: np.ndarray, constants: np.ndarray) -> np.ndarray:
+    """The codes of the phases multiple · angle / 4 + constant · π / 8.
+
+    They have 23 bits for the angle's column, 4 for a signed multiple, and 4 for the constant.
+    """
+    return columns << 8 | multiples % 16 << 4 | constants
 
 
 def columns_of(codes: jax.Array) -> jax.Array:
@@ -72,7 +78,8 @@ def turns_of(codes: jax.Array, quarters: jax.Array) -> jax.Array:
 def reordered(masks: Any, bit_order: Sequence[int]) -> np.ndarray:
     """Masks whose bit k is bit `bit_order[k]` of these."""
     masks = np.asarray(masks, np.int32)
-    return sum(((masks >> old & 1) << new for new, old in enumerate(bit_order)), 0 * masks)
+    bits = ((masks >> old & 1) << new for new, old in enumerate(bit_order))
+    return sum(bits, np.zeros_like(masks))
 
 
 class TileBits(NamedTuple):
@@ -88,13 +95,16 @@ class TileBits(NamedTuple):
 
 
 def tables_for(
-    steps: Steps, tiles: Sequence[TileBits], own: int, most_slots: int, skipped: int = 0
+    steps: Steps,
+    tiles: Sequence[TileBits],
+    most_slots: int,
+    loads: bool = True,
+    stores: bool = True,
 ) -> list[tuple[int, np.ndarray]]:
     """Each visit to a tile within one round: the tile's number, and a table for each round.
 
     A round goes through the tiles and back, so the visit that ends one transform starts the next.
-    The last round may stop early. `skipped` may have `LOADS` for the first visit, and `STORES`
-    for the last.
+    The last round may stop early. `loads` is for the first visit, and `stores` for the last.
     """
     route, tables = [*range(len(tiles)), *range(len(tiles) - 2, 0, -1)], []
     visits = _visits(steps, tiles, route, most_slots)
@@ -106,11 +116,13 @@ def tables_for(
         if len(tiles) == 1:
             rounds = _cut(rounds[0], most_slots)
         if any(rounds):
-            tables.append((tile, _filled(rounds, width, tiles[tile].orders, own)))
-    if tables:
-        last = max((rounds for _, rounds in tables[::-1]), key=len)
-        for line, flag in (tables[0][1][0, 0], LOADS), (last[-1, 0], STORES):
-            line[2 * len(line) // 3] &= ~(skipped & flag)
+            tables.append((tile, _filled(rounds, width, tiles[tile].orders)))
+    if tables and not loads:
+        _, first = tables[0]
+        Table.of(first).flags[0, 0] &= ~LOADS
+    if tables and not stores:
+        last = max((rounds for _, rounds in reversed(tables)), key=len)
+        Table.of(last).flags[-1, 0] &= ~STORES
     return tables
 
 
@@ -148,18 +160,18 @@ def best_width(counts: Sequence[int]) -> int:
     return min(_WIDTHS, key=cost)
 
 
-def _slots(actions: Sequence[_Action], width: int) -> list[tuple[bool, Sequence[Term]]]:
-    """Whether each slot transforms, and its terms."""
-    slots: list[tuple[bool, Sequence[Term]]] = []
+def _slots(actions: Sequence[_Action], width: int) -> list[_Slot]:
+    slots: list[_Slot] = []
     for action in actions:
         if action is None:
-            slots.append((True, ()))
+            slots.append(_Slot(True, ()))
             continue
         for first in range(0, len(action), width):
-            follows_transform = bool(slots) and not slots[-1][1]
-            slots[len(slots) - follows_transform :] = [
-                (follows_transform, action[first : first + width])
-            ]
+            terms = action[first : first + width]
+            if slots and not slots[-1].terms:
+                slots[-1] = _Slot(True, terms)
+            else:
+                slots.append(_Slot(False, terms))
     return slots
 
 
@@ -168,15 +180,21 @@ def _cut(slots: Sequence[Any], most: int) -> list[Any]:
     return [slots[k * len(slots) // count : (k + 1) * len(slots) // count] for k in range(count)]
 
 
-def _filled(rounds: Sequence[Any], width: int, orders: Sequence[Any], own: int) -> np.ndarray:
-    tables = np.zeros((len(rounds), max(map(len, rounds)), 3, width), np.int32)
-    for table, slots in zip(tables, rounds, strict=True):
-        for (masks, codes, flags), (transforms, terms) in zip(table, slots, strict=False):
-            masks[: len(terms)] = [term.mask for term in terms]
-            codes[: len(terms)] = [c << 8 | m % 16 << 4 | constant for _, c, m, constant in terms]
-            has_own = any(term.multiple and term.column < own for term in terms)
-            flags[0] = TRANSFORMS * transforms + HAS_TERMS * bool(terms) + HAS_OWN_ANGLES * has_own
-    is_odd = np.cumsum(tables[:, :, 2, :1] & TRANSFORMS, 1) % 2
-    tables[:, :, 0] = np.choose(is_odd, [reordered(tables[:, :, 0], order) for order in orders])
-    tables[:, 0, 2, 0] |= LOADS | STORES | ENDS_ODD * is_odd[:, -1, 0]
-    return tables.reshape(*tables.shape[:2], -1)
+def _filled(rounds: Sequence[Sequence[_Slot]], width: int, orders: Sequence[Any]) -> np.ndarray:
+    lines = np.zeros((len(rounds), max(map(len, rounds)), 3 * width), np.int32)
+    masks, codes, flags = Table.of(lines)
+    for number, slots in enumerate(rounds):
+        for place, (transforms, terms) in enumerate(slots):
+            masks[number, place, : len(terms)] = [term.mask for term in terms]
+            codes[number, place, : len(terms)] = [term.code for term in terms]
+            if transforms:
+                flags[number, place] |= TRANSFORMS
+            if terms:
+                flags[number, place] |= HAS_TERMS
+    is_odd = np.cumsum(flags & TRANSFORMS != 0, 1) % 2 == 1
+    even_order, odd_order = orders
+    masks[:] = np.where(
+        is_odd[..., None], reordered(masks, odd_order), reordered(masks, even_order)
+    )
+    flags[:, 0] |= np.where(is_odd[:, -1], LOADS | STORES | ENDS_ODD, LOADS | STORES)
+    return lines

@@ -1,17 +1,17 @@
 """Checks of the wires, shapes and states that circuits and readouts are given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from qdp_jax._circuits.calls import Run
 from qdp_jax._circuits.gates import Gate
 from qdp_jax._core import checks
 from qdp_jax._interop.tensors_in import as_array
 
 _GROUPS = {1: "a wire", 2: "a pair of wires", 3: "three wires"}
-_PAULI_ROTATIONS = {"rx", "ry", "rz", "rxx", "ryy", "rzz"}
 
 
 def qubit_count(qubits: int) -> int:
@@ -49,7 +49,7 @@ def _is_one_wire(value: Any) -> bool:
 def in_order(name: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(values, set | frozenset):
         raise TypeError(f"The order of {name} matters, and a set has none. Pass a list.")
-    return [*values]
+    return list(values)
 
 
 def distinct_wires(name: str, given: Any, qubits: int) -> tuple[int, ...]:
@@ -59,7 +59,7 @@ def distinct_wires(name: str, given: Any, qubits: int) -> tuple[int, ...]:
     for wire in wires:
         if not 0 <= wire < qubits:
             raise ValueError(f"Wires run from 0 to {qubits - 1}, but {name} got {wire}.")
-    if len({*wires}) < len(wires):
+    if len(set(wires)) < len(wires):
         raise ValueError(f"{name} takes distinct wires, got {wires}.")
     return wires
 
@@ -81,21 +81,20 @@ def places(
     return result, is_list
 
 
-def rotation(
-    name: str, places: tuple[tuple[int, ...], ...], is_list: bool, shape: tuple[int, ...]
-) -> Gate:
-    """The `Gate` for a rotation whose angles have this shape, which it checks."""
-    kind = name[1:].upper() if name in _PAULI_ROTATIONS else name
-    gate = Gate(kind, places, True, is_list and len(shape) > (name == "rot"))
+def rotation(gate: Gate, is_list: bool, shape: tuple[int, ...]) -> Gate:
+    """The gate with the axes of angles of this shape, which it checks."""
+    is_for_every_place = len(shape) <= len(gate.angle_shape)
+    listed = gate._replace(has_gate_axis=True) if is_list else gate
+    gate = gate if is_for_every_place else listed
     rank = len(shape) - len(gate.angle_shape)
     if rank < 0 or shape[rank:] != gate.angle_shape:
-        wanted = ", ".join(map(str, ("...", *gate._replace(has_gate_axis=is_list).angle_shape)))
-        gates = "gate" if len(places) == 1 else "gates"
+        wanted = ", ".join(map(str, ("...", *listed.angle_shape)))
+        gates = "gate" if len(gate.places) == 1 else "gates"
         raise ValueError(
-            f"{name} places {len(places)} {gates} here, so its angles must be ({wanted}) or a "
-            f"scalar; got shape {shape}."
+            f"{gate.name} places {len(gate.places)} {gates} here, so its angles must be "
+            f"({wanted}) or a scalar; got shape {shape}."
         )
-    return gate._replace(batch_rank=rank)
+    return gate._replace(batch_rank=rank) if rank else gate
 
 
 def joint_batch(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
@@ -110,28 +109,28 @@ def joint_batch(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, .
         ) from None
 
 
-def aligned(
-    gates: Sequence[Gate], angles: Sequence[Any], initial: Any
-) -> tuple[tuple[Gate, ...], tuple[Any, ...], Any, tuple[int, ...]]:
-    """A circuit's gates, angles, initial states and batch shape, after JAX has replaced its leaves.
+def aligned(run: Run, initial: Any) -> tuple[Run, Any, tuple[int, ...]]:
+    """A circuit's calls, initial states and batch shape, after JAX has replaced its leaves.
 
     A circuit that `vmap` returns has a new first axis on every leaf. On leaves with fewer batch
     axes than the others, that axis would broadcast against the wrong one.
     """
-    with_angles = [gate for gate in gates if gate.has_angles]
-    ranks = [np.ndim(x) - len(g.angle_shape) for g, x in zip(with_angles, angles, strict=True)]
+    with_angles = [gate for gate in run.gates if gate.angles_per_place]
+    pairs = zip(with_angles, run.angles, strict=True)
+    ranks = [np.ndim(x) - len(gate.angle_shape) for gate, x in pairs]
     added = max([0, *(rank - g.batch_rank for rank, g in zip(ranks, with_angles, strict=True))])
     most = max([0, *ranks, 0 if initial is None else initial.ndim - 1])
 
     def widened(x: Any, rank: int) -> Any:
-        missing = most - rank if added and rank >= added else 0
-        return x[(slice(None),) * added + (None,) * missing] if missing else x
+        if not added or not added <= rank < most:
+            return x
+        return x.reshape(*x.shape[:added], *(1,) * (most - rank), *x.shape[added:])
 
     batch: tuple[int, ...] = ()
     if initial is not None:
         initial = widened(initial, initial.ndim - 1)
         batch = initial.shape[:-1]
-    angles, changed = [*map(widened, angles, ranks)], []
+    angles, changed = tuple(map(widened, run.angles, ranks)), []
     for gate, x in zip(with_angles, angles, strict=True):
         rank = np.ndim(x) - len(gate.angle_shape)
         if rank < 0 or np.shape(x)[rank:] != gate.angle_shape:
@@ -142,4 +141,5 @@ def aligned(
         batch = joint_batch(batch, np.shape(x)[:rank])
         changed.append(gate._replace(batch_rank=rank))
     new = iter(changed)
-    return tuple(next(new) if g.has_angles else g for g in gates), tuple(angles), initial, batch
+    gates = tuple(next(new) if gate.angles_per_place else gate for gate in run.gates)
+    return Run(gates, angles), initial, batch

@@ -9,10 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from qdp_jax._circuits import arguments
 from qdp_jax._circuits.angles import as_angles
-from qdp_jax._circuits.gates import Gate
+from qdp_jax._circuits.calls import Joined, Run, flattened, from_version_1
+from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate
 from qdp_jax._circuits.observables import factors
 from qdp_jax._circuits.schedule import Phases
-from qdp_jax._circuits.states import Options, final_states
+from qdp_jax._circuits.states import Contents, Options, final_states
 from qdp_jax._core import checks
 from qdp_jax._core.backends import IMPLEMENTATIONS
 from qdp_jax._encodings.api import Implementation, Invalid, Order
@@ -41,7 +42,8 @@ class Circuit:
         order: "little" makes wire k bit k of the index, and "big" makes wire 0 the highest.
         dtype: complex64 by default, or complex128 if angles or `initial` are 64-bit floats under
             `jax_enable_x64`.
-        invalid: What fills a row with a NaN or infinite angle, "nan" or "zero". Its gradient is 0.
+        invalid: What fills a row with a NaN or infinite angle, "nan" or "zero". The row adds
+            nothing to a gradient. With "nan", such an angle that all rows share makes it NaN.
         implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
 
     Raises:
@@ -55,11 +57,9 @@ class Circuit:
         [[1.0, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, 1.0]]
     """
 
-    __slots__ = "_angles", "_batch", "_gates", "_initial", "_options"
+    __slots__ = "_batch", "_calls", "_initial", "_options"
     _options: Options
-    _gates: tuple[Gate, ...]
-    # An array for each gate that has angles.
-    _angles: tuple[Any, ...]
+    _calls: Run | Joined
     _initial: Any
     # None after JAX has rebuilt the circuit, perhaps with other axes on its leaves.
     _batch: tuple[int, ...] | None
@@ -81,7 +81,7 @@ class Circuit:
             checks.one_of("invalid", invalid, ("nan", "zero")),
             checks.one_of("implementation", implementation, IMPLEMENTATIONS),
         )
-        self._gates, self._angles, self._initial, self._batch = (), (), None, ()
+        self._calls, self._initial, self._batch = Run((), ()), None, ()
         if initial is not None:
             self._initial = arguments.states(initial, self.num_qubits)
             self._batch = self._initial.shape[:-1]
@@ -146,60 +146,67 @@ class Circuit:
 
     def cx(self, pairs: Groups) -> "Circuit":
         """A CNOT on each (control, target) of `pairs`. These cost nothing to run."""
-        return self._place("cx", pairs, 2)
+        return self._place("cx", pairs)
 
     def cy(self, pairs: Groups) -> "Circuit":
         """A controlled Y on each (control, target) of `pairs`."""
-        return self._place("cy", pairs, 2)
+        return self._place("cy", pairs)
 
     def cz(self, pairs: Groups) -> "Circuit":
         """A controlled Z on each of `pairs`."""
-        return self._place("cz", pairs, 2)
+        return self._place("cz", pairs)
 
     def swap(self, pairs: Groups) -> "Circuit":
         """Exchanges the wires of each of `pairs`."""
-        return self._place("swap", pairs, 2)
+        return self._place("swap", pairs)
 
     def crx(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """A controlled RX on each (control, target). Angles are (..., G), or (...) for one pair."""
-        return self._rotate("crx", angles, pairs, 2)
+        return self._rotate("crx", angles, pairs)
 
     def cry(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """A controlled RY on each (control, target). Angles are (..., G), or (...) for one pair."""
-        return self._rotate("cry", angles, pairs, 2)
+        return self._rotate("cry", angles, pairs)
 
     def crz(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """A controlled RZ on each (control, target). Angles are (..., G), or (...) for one pair."""
-        return self._rotate("crz", angles, pairs, 2)
+        return self._rotate("crz", angles, pairs)
 
     def cp(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """diag(1, 1, 1, exp(i angle)) on each pair. Angles are (..., G), or (...) for one pair."""
-        return self._rotate("cp", angles, pairs, 2)
+        return self._rotate("cp", angles, pairs)
 
     def rxx(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """exp(−i angle X⊗X / 2) on each pair. Angles are (..., G), or (...) for one pair."""
-        return self._rotate("rxx", angles, pairs, 2)
+        return self._rotate("rxx", angles, pairs)
 
     def ryy(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """exp(−i angle Y⊗Y / 2) on each pair. Angles are (..., G), or (...) for one pair."""
-        return self._rotate("ryy", angles, pairs, 2)
+        return self._rotate("ryy", angles, pairs)
 
     def rzz(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
         """exp(−i angle Z⊗Z / 2) on each pair. Angles are (..., G), or (...) for one pair."""
-        return self._rotate("rzz", angles, pairs, 2)
+        return self._rotate("rzz", angles, pairs)
 
     def ccx(self, triples: Groups) -> "Circuit":
         """A Toffoli gate on each (control, control, target) of `triples`."""
-        return self._place("ccx", triples, 3)
+        return self._place("ccx", triples)
 
     def pauli_rotation(self, angle: ArrayLike, pauli: str) -> "Circuit":
         """exp(−i angle P / 2), for a product P such as "X0 Y2" and an angle of shape (...).
 
         With P = "I" it is a global phase.
         """
-        letters, values = factors(pauli, self.num_qubits), as_angles(angle, "pauli_rotation")
-        gate = Gate("".join(letters.values()), (tuple(letters),), True, False, np.ndim(values))
-        return self._followed_by((gate,), (values,), np.shape(values))
+        letters = factors(pauli, self.num_qubits)
+        values, were_integers = as_angles(angle, PAULI_ROTATION)
+        gate = Gate(
+            PAULI_ROTATION,
+            (tuple(letters),),
+            "".join(letters.values()),
+            batch_rank=np.ndim(values),
+            were_integers=were_integers,
+        )
+        return self._followed_by(Run((gate,), (values,)), np.shape(values))
 
     def then(self, other: "Circuit") -> "Circuit":
         """This circuit followed by the gates of `other`. This one's order and options hold.
@@ -216,7 +223,7 @@ class Circuit:
                 f"`then` takes a circuit of {self.num_qubits} qubits, got {other.num_qubits}."
             )
         other, batch = other._aligned()
-        return self._followed_by(other._gates, other._angles, batch)
+        return self._followed_by(other._calls, batch)
 
     def adjoint(self) -> "Circuit":
         """The circuit that undoes this one.
@@ -228,71 +235,87 @@ class Circuit:
             raise ValueError(
                 "A circuit with `initial` states has no adjoint. Build one without them."
             )
-        gates = tuple(gate._replace(inverted=not gate.inverted) for gate in self._gates[::-1])
-        return self._of(self._options, gates, self._angles[::-1], None, self._batch)
+        gates, angles = self._run()
+        undone = tuple(gate._replace(inverted=not gate.inverted) for gate in reversed(gates))
+        return self._of(self._options, Run(undone, angles[::-1]), None, self._batch)
 
     def state(self) -> jax.Array:
         """The final states, (..., 2**n)."""
         return self._states(Phases.ALL)
 
     def _states(self, phases: Phases) -> jax.Array:
-        circuit, _ = self._aligned()
-        return final_states(
-            self._options, circuit._gates, circuit._angles, circuit._initial, phases
-        )
+        circuit, batch = self._aligned()
+        contents = Contents(*circuit._run(), circuit._initial)
+        return final_states(self._options, contents, batch, phases)
 
-    def _place(self, name: str, wires: Any, size: int = 1) -> "Circuit":
-        places, _ = arguments.places(name, wires, size, self.num_qubits)
-        return self._followed_by((Gate(name, places),), (), ())
+    def _place(self, name: str, wires: Any) -> "Circuit":
+        places, _ = arguments.places(name, wires, GATES[name].wires, self.num_qubits)
+        return self._followed_by(Run((Gate(name, places),), ()), ())
 
-    def _rotate(self, name: str, angles: Any, wires: Any, size: int = 1) -> "Circuit":
-        places, is_list = arguments.places(name, wires, size, self.num_qubits)
-        values = as_angles(angles, name)
-        if name == "rot" and not np.ndim(values):
-            values = as_angles([values] * 3, name)
-        gate = arguments.rotation(name, places, is_list, np.shape(values))
-        return self._followed_by((gate,), (values,), np.shape(values)[: gate.batch_rank])
+    def _rotate(self, name: str, angles: Any, wires: Any) -> "Circuit":
+        kind = GATES[name]
+        places, is_list = arguments.places(name, wires, kind.wires, self.num_qubits)
+        values, were_integers = as_angles(angles, name)
+        if kind.angles > 1 and not np.ndim(values):
+            values, were_integers = as_angles([angles] * kind.angles, name)
+        shape = getattr(values, "shape", ())
+        gate = arguments.rotation(Gate(name, places, were_integers=were_integers), is_list, shape)
+        return self._followed_by(Run((gate,), (values,)), shape[: gate.batch_rank])
 
-    def _followed_by(
-        self, gates: tuple[Gate, ...], angles: tuple[Any, ...], batch: tuple[int, ...]
-    ) -> "Circuit":
+    def _followed_by(self, calls: Run | Joined, batch: tuple[int, ...]) -> "Circuit":
         first, earlier = self._aligned()
         batch = arguments.joint_batch(earlier, batch)
-        gates, angles = first._gates + gates, first._angles + angles
-        return self._of(self._options, gates, angles, first._initial, batch)
+        return self._of(self._options, Joined(first._calls, calls), first._initial, batch)
+
+    def _run(self) -> Run:
+        self._calls = flattened(self._calls)
+        return self._calls
 
     def _aligned(self) -> tuple["Circuit", tuple[int, ...]]:
         """The circuit and its batch shape, once axes that `vmap` added to its leaves line up."""
         if self._batch is not None:
             return self, self._batch
-        gates, angles, initial, batch = arguments.aligned(self._gates, self._angles, self._initial)
-        return self._of(self._options, gates, angles, initial, batch), batch
+        run, initial, batch = arguments.aligned(self._run(), self._initial)
+        return self._of(self._options, run, initial, batch), batch
 
     @classmethod
-    def _of(cls, *fields: Any) -> "Circuit":
+    def _of(
+        cls, options: Options, calls: Run | Joined, initial: Any, batch: tuple[int, ...] | None
+    ) -> "Circuit":
         circuit = object.__new__(cls)
-        circuit._options, circuit._gates, circuit._angles, circuit._initial, circuit._batch = fields
+        circuit._options, circuit._calls = options, calls
+        circuit._initial, circuit._batch = initial, batch
         return circuit
 
     def tree_flatten(self) -> tuple[Any, Any]:
         """For JAX: the leaves, and all that is static."""
-        return (self._angles, self._initial), (self._options, self._gates)
+        gates, angles = self._run()
+        return (angles, self._initial), (self._options, gates)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Circuit":
         """For JAX: the inverse of `tree_flatten`."""
-        return cls._of(*static, *leaves, None)
+        (options, gates), (angles, initial) = static, leaves
+        return cls._of(options, Run(gates, angles), initial, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        gates = [tuple(gate) for gate in self._gates]
-        leaves = {"angles": self._angles, "initial": self._initial}
-        return {"version": 1, "options": tuple(self._options), "gates": gates, **leaves}
+        gates, angles = self._run()
+        return {
+            "version": 2,
+            "options": tuple(self._options),
+            "gates": [tuple(gate) for gate in gates],
+            "angles": angles,
+            "initial": self._initial,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
+        if saved["version"] > 2:
+            raise ValueError("This circuit was saved by a later qdp_jax. Upgrade to open it.")
+        gate_of = from_version_1 if saved["version"] == 1 else Gate._make
         self._options = Options(*saved["options"])
-        self._gates = tuple(Gate(*gate) for gate in saved["gates"])
-        self._angles, self._initial, self._batch = saved["angles"], saved["initial"], None
+        self._calls = Run(tuple(map(gate_of, saved["gates"])), saved["angles"])
+        self._initial, self._batch = saved["initial"], None
 
     def __repr__(self) -> str:
-        count = sum(len(gate.places) for gate in self._gates)
+        count = sum(len(gate.places) for gate in self._run().gates)
         return f"<Circuit of {self.num_qubits} qubits and {count} gates>"

@@ -1,5 +1,6 @@
 """What is measured in a circuit's final states, or in states that are given."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from jax.typing import ArrayLike
 from qdp_jax._circuits import arguments
 from qdp_jax._circuits.circuit import Circuit, Wires
 from qdp_jax._circuits.observables import Pauli, weighted_terms
-from qdp_jax._circuits.outcomes import Probabilities, drawn
-from qdp_jax._circuits.paulis import expectations
+from qdp_jax._circuits.operations import Expectations
+from qdp_jax._circuits.outcomes import DRAWING_BYTES, Probabilities, drawn
 from qdp_jax._circuits.schedule import Phases
-from qdp_jax._core import checks, programs
+from qdp_jax._core import checks, memory, programs
 from qdp_jax._encodings.api import Order
 
 Observable = str | Mapping[str, Any]
@@ -39,6 +40,7 @@ def expectation(
 
     Raises:
         ValueError: For a malformed observable, or states whose size is not a power of two.
+        MemoryError: Outside `jit`, if a circuit's states do not fit.
 
     Example:
         >>> bell = qdp_jax.Circuit(2).h(0).cx((0, 1))
@@ -50,36 +52,32 @@ def expectation(
     listed: Any = [observables] if is_one else arguments.in_order("observables", observables)
     sums = [weighted_terms(observable, circuit._options.bits) for observable in listed]
     # The identity stands in where there is nothing to measure, and gives the result its axes.
-    paulis = tuple(sorted({pauli for terms in sums for pauli, _ in terms})) or (Pauli(0, 0),)
-    states = circuit._states(Phases.RELATIVE if paulis[-1].x_mask else Phases.NONE)
-    column = {pauli: number for number, pauli in enumerate(paulis)}
-    columns = tuple(tuple(column[pauli] for pauli, _ in terms) for terms in sums)
-    weights = [weight for terms in sums for _, weight in terms]
-    is_known = all(isinstance(weight, float) for weight in weights)
-    static = paulis, columns, circuit._options.implementation
-    result = programs.run(
-        _weighted_sums,
-        static,
-        states,
-        np.array(weights, np.finfo(states.dtype).dtype) if is_known else weights,
-    )
-    return result[..., 0] if is_one else result
+    paulis = tuple(dict.fromkeys(pauli for terms in sums for pauli, _ in terms)) or (Pauli(0, 0),)
+    flips_bits = any(pauli.x_mask for pauli in paulis)
+    states = circuit._states(Phases.RELATIVE if flips_bits else Phases.NONE)
+    values = Expectations(paulis, circuit._options.implementation)(states)
+    if len(paulis) != len(listed) or not all(isinstance(each, str) for each in listed):
+        column = {pauli: number for number, pauli in enumerate(paulis)}
+        columns = tuple(tuple(column[pauli] for pauli, _ in terms) for terms in sums)
+        weights: Any = [weight for terms in sums for _, weight in terms]
+        if all(isinstance(weight, float) for weight in weights):
+            weights = np.array(weights, values.dtype)
+        values = programs.run(_weighted_sums, (columns,), values, weights)
+    return values.squeeze(-1) if is_one else values
 
 
-def _weighted_sums(
-    paulis: tuple[Pauli, ...],
-    columns: Sequence[Sequence[int]],
-    implementation: str | None,
-    states: jax.Array,
-    weights: Any,
-) -> jax.Array:
-    """`columns` numbers each observable's `paulis`. `weights` has all their weights, in a row."""
-    values = expectations(paulis, implementation, states)
+def _weighted_sums(columns: Sequence[Sequence[int]], values: jax.Array, weights: Any) -> jax.Array:
+    """`columns` numbers each observable's `values`. `weights` has all their weights, in a row."""
+    values = _taken(values, np.array([column for each in columns for column in each], np.int32))
     if isinstance(weights, list):
         weights = jnp.stack([weight.astype(values.dtype) for weight in weights])
-    flat = np.array([column for each in columns for column in each], np.int32)
-    terms = _taken(values, flat) * weights.astype(values.dtype)[(None,) * (values.ndim - 1)]
-    lengths = np.array([*map(len, columns)], int)
+        weights = jnp.expand_dims(weights, range(values.ndim - 1))
+        # An invalid row must stay out of the weights' gradient, where 0 × NaN would spoil it.
+        is_nan = jnp.isnan(values)
+        terms = jnp.where(is_nan, values, jnp.where(is_nan, 0, values) * weights)
+    else:
+        terms = values * jnp.expand_dims(weights, range(values.ndim - 1))
+    lengths = np.array([len(each) for each in columns], int)
     return terms if (lengths == 1).all() else _sums_of_runs(terms, lengths)
 
 
@@ -180,6 +178,7 @@ def sample(
 
     Raises:
         ValueError: For negative `shots`, or a wire that is out of range or repeated.
+        MemoryError: Outside `jit`, if the states or the outcomes do not fit.
 
     Example:
         >>> bell = qdp_jax.Circuit(2).h(0).cx((0, 1))
@@ -187,7 +186,10 @@ def sample(
         [0, 3]
     """
     shots = checks.whole_number("shots", shots, 0)
-    return programs.run(drawn, (shots,), key, probabilities(source, wires, order=order))
+    weights = probabilities(source, wires, order=order)
+    needed = math.prod(weights.shape[:-1]) * shots * DRAWING_BYTES
+    memory.require_beside([weights], needed, "The samples", "Draw fewer shots at a time.")
+    return programs.run(drawn, (shots,), key, weights)
 
 
 def _as_circuit(source: Any, order: Any) -> Circuit:

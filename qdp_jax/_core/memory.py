@@ -3,14 +3,17 @@
 import functools
 import os
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 
+from qdp_jax._core.devices import default_device
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Results below this size are not worth the call that asks what is free.
 _ALWAYS_FITS = 64 << 20
+_FEWER_ROWS = "Encode fewer rows at a time (qdp_jax.Loader does), or spread them over devices."
 
 
 def free_bytes(device: Any) -> int | None:
@@ -54,12 +57,23 @@ def free_if_short(needed: int, device: jax.Device) -> int | None:
     return free if free is not None and needed > free else None
 
 
-def require(needed: int, device: jax.Device, what: str) -> None:
+def require(needed: int, device: jax.Device, what: str, advice: str = _FEWER_ROWS) -> None:
     if (free := free_if_short(needed, device)) is not None:
         raise MemoryError(
-            f"{what} need {needed:,} bytes on {device}, and {free:,} are free. Encode fewer rows "
-            "at a time (qdp_jax.Loader does), or spread them over devices."
+            f"{what} need {needed:,} bytes on {device}, and {free:,} are free. {advice}"
         )
+
+
+def require_beside(
+    operands: Sequence[Any], needed: int, what: str, advice: str = _FEWER_ROWS
+) -> None:
+    """The same for a result that is split as its operands are. Tracers are on no device yet."""
+    if needed <= _ALWAYS_FITS or any(isinstance(x, jax.core.Tracer) for x in operands):
+        return
+    placed = [x.devices() for x in operands if isinstance(x, jax.Array) and x.committed]
+    devices = max(placed, key=len) if placed else {default_device()}
+    if local := [device for device in devices if device.process_index == jax.process_index()]:
+        require(needed // len(devices), local[0], what, advice)
 
 
 def raises_memory_error(function: _Function) -> _Function:

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
-from qdp_jax._core import backends, jax_internals, programs, row_sharding
+from qdp_jax._core import backends, jax_internals, memory, programs, row_sharding
 from qdp_jax.pallas_kernels.backend.target import Target
 
 Kernel = Callable[..., Any]
@@ -293,6 +293,10 @@ def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
 
 
 def _evaluate(*operands: jax.Array, op: RowOp) -> list[jax.Array]:
+    rows = math.prod(operands[0].shape[:-1])
+    results = zip(_listed(op, op.result(*operands)), op.sums_into, strict=True)
+    row_bytes = sum(width * np.dtype(t).itemsize for (width, t), into in results if into is None)
+    memory.require_beside(operands, rows * row_bytes, "The results")
     # Left on, each of these settings would run the program unjitted, and so come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return programs.run(_apply, (op,), *operands)

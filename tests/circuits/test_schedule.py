@@ -1,12 +1,15 @@
 """The schedule by itself: run with dense matrices, it gives the oracle's states."""
 
+import dataclasses
 import functools
 import itertools
 
 import numpy as np
 import pytest
 
-from qdp_jax._circuits.gates import Gate, parts_of
+from qdp_jax import Circuit
+from qdp_jax._circuits.engines.gpu import _entries
+from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate, parts_of
 from qdp_jax._circuits.schedule import Phases, schedule
 from qdp_jax.pallas_kernels.circuit import launches, steps
 from qdp_jax.pallas_kernels.circuit.tiles import tiles_for
@@ -18,8 +21,10 @@ def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little"):
     """The schedule for one row, and the angles that its columns number."""
     parts, values = [], []
     for name, places, angles in calls:
-        is_pauli = name in ("rx", "ry", "rz", "rxx", "ryy", "rzz")
-        gate = Gate(name[1:].upper() if is_pauli else name, tuple(places), True, True)
+        if name in GATES:
+            gate = Gate(name, tuple(places), has_gate_axis=True)
+        else:
+            gate = Gate(PAULI_ROTATION, tuple(places), name)
         parts += parts_of(gate, len(values))
         values += [] if angles is None else [*np.ravel(angles)]
     bits = range(qubits)[:: 1 if order == "little" else -1]
@@ -27,20 +32,18 @@ def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little"):
 
 
 def run(plan, angles, initial=None):
-    qubits = len(plan.sources)
-    index, hadamard = (
-        np.arange(1 << qubits),
-        functools.reduce(np.kron, [oracle.FIXED["h"]] * qubits),
-    )
+    index = np.arange(1 << plan.qubits)
+    hadamard = functools.reduce(np.kron, [oracle.FIXED["h"]] * plan.qubits)
+    assert plan.from_zero == (initial is None)
     if initial is None:
-        state = hadamard[0] if plan.starts_uniform else index == 0
+        state = index == 0
     else:
         state = initial[
             np.bitwise_xor.reduce([(index >> k & 1) * s for k, s in enumerate(plan.sources)])
         ]
-    for number, step in enumerate(plan.steps):
+    for number, step in enumerate(plan.by_step()):
         state = hadamard @ state if number else state
-        for mask, column, multiple, constant in step:
+        for _, mask, column, multiple, constant in zip(*step, strict=True):
             signs = (-1.0) ** np.bitwise_count(index & mask)
             state = state * np.exp(
                 1j * signs * (multiple * angles[column] / 4 + constant * np.pi / 8)
@@ -64,14 +67,29 @@ def test_random_circuits(seed):
 
 
 def test_a_layer_of_rotations_and_cnots_is_two_steps():
-    counts = [len(scheduled(6, layered_calls(0, 6, 1, layers))[0].steps) for layers in (1, 2, 10)]
-    assert counts == [4, 6, 22]
+    counts = [scheduled(6, layered_calls(0, 6, 1, layers))[0].steps for layers in (1, 2, 10)]
+    assert counts == [5, 7, 23]
 
 
 def test_cnots_make_no_step_and_constants_cancel():
     calls = [("cx", [(0, 1), (1, 2)], None), ("sx", [(1,)] * 4, None), ("t", [(0,)] * 16, None)]
-    assert scheduled(3, [*calls[:1], calls[2]], from_zero=False)[0].steps == ((),)
-    assert [*map(len, scheduled(3, calls[1:2] * 2, from_zero=False)[0].steps)] == [0]
+    for chosen in [calls[0], calls[2]], calls[1:2] * 2:
+        plan, _ = scheduled(3, chosen, from_zero=False)
+        assert (plan.steps, plan.terms.mask.size) == (1, 0)
+
+
+def test_a_rotation_that_commutes_far_back_is_still_right():
+    pair = [("rx", [(0,)], [0.3]), ("rz", [(0,), (1,)], [0.2, 0.1])]
+    calls, (initial,) = pair * 80, random_states(0, 1, 2, complex)
+    (expected,) = oracle.states(2, calls, 1, initial)
+    np.testing.assert_allclose(run(*scheduled(2, calls, False), initial), expected, atol=1e-12)
+
+
+def test_each_row_of_the_table_has_a_method_and_an_oracle():
+    assert set(GATES) == {*oracle.FIXED, *oracle.ROTATIONS}
+    for name, kind in GATES.items():
+        assert getattr(Circuit, name).__doc__
+        assert kind.wires == oracle.wire_count(name)
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
@@ -104,10 +122,10 @@ def test_tables_compute_what_the_steps_do(seed):
     calls = random_calls(seed, 5, 1, [None, 3, 8][seed % 3], np.float64)
     calls = [call for call in calls if seed < 20 or call[0] not in ("cx", "cy", "swap")]
     plan, angles = scheduled(5, calls, from_zero=False)
-    plan, index = plan._replace(sources=(1, 2, 4, 8, 16)), np.arange(32)
+    plan, index = dataclasses.replace(plan, sources=(1, 2, 4, 8, 16)), np.arange(32)
     (state,) = random_states(seed, 1, 5, complex)
     expected = run(plan, angles, state)
-    tables = steps.tables_for(plan.steps, tiles, 1, 2)
+    tables = steps.tables_for(_entries(plan.by_step()), tiles, 2)
     kernels = launches.joined(tables, 20) if seed % 5 < 2 else launches.one_for_each_visit(tables)
     for tile, table in visits_in_order(kernels):
         for terms, codes, flags in zip(*steps.Table.of(table), strict=True):
@@ -124,5 +142,6 @@ def test_gates_on_one_tile_share_a_pass():
     angles = np.ones(15)
     plan, _ = scheduled(16, [("crx", [(k, k + 1) for k in range(15)], angles)])
     tiles = [steps.TileBits((range(16),) * 2, bits) for bits in (range(12), range(12, 16))]
-    assert len(plan.steps) > 25
-    assert sum(len(rounds) for _, rounds in steps.tables_for(plan.steps, tiles, 1, 32)) <= 6
+    assert plan.steps > 25
+    tables = steps.tables_for(_entries(plan.by_step()), tiles, 32)
+    assert sum(len(rounds) for _, rounds in tables) <= 6

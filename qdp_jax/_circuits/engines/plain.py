@@ -1,0 +1,212 @@
+"""The engine in plain XLA. It runs anywhere, and JAX can differentiate it to any order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits.engines import diagonal_steps
+from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
+from qdp_jax._circuits.engines.pauli_groups import Groups
+from qdp_jax._circuits.observables import Pauli
+from qdp_jax._circuits.schedule import Schedule, Terms
+from qdp_jax._encodings.families.diagonal import hadamard_layer
+from qdp_jax.pallas_kernels.arithmetic.turns import phasor_change
+from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
+
+_WIDTHS = 16, 32, 64
+# Each transform shrinks a complex64 state by up to 6e-8, so a longer chain has its norm restored.
+_MOST_UNCORRECTED_STEPS = 32
+
+
+class PlainEngine(Engine):
+    def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
+        start, angles = diagonal_steps.start(schedule, inputs, dtype), _Angles.of(inputs, dtype)
+
+        def turn(states: jax.Array, chunk: _Chunk) -> tuple[jax.Array, None]:
+            (states,), _ = _applied(chunk, angles, [states])
+            return states, None
+
+        chunks = _chunks(diagonal_steps.steps_of(schedule), inputs.own.shape[1])
+        states, _ = jax.lax.scan(turn, start, chunks)
+        if schedule.steps > _MOST_UNCORRECTED_STEPS and dtype == np.complex64:
+            states = _with_norms_of(start, states)
+        valid = diagonal_steps.finite_rows(inputs.own) & diagonal_steps.finite_rows(inputs.shared)
+        return jnp.where(valid, states, complex(fill, fill))
+
+    def pull_back(
+        self,
+        schedule: Schedule,
+        inputs: Inputs,
+        wanted: Wanted,
+        states: jax.Array,
+        cotangents: jax.Array,
+    ) -> Cotangents:
+        angles, own_columns = _Angles.of(inputs, states.dtype), inputs.own.shape[1]
+        valid = diagonal_steps.counted_rows(inputs) & diagonal_steps.finite_rows(inputs.shared)
+
+        def turn(carry: Any, chunk: _Chunk) -> tuple[Any, None]:
+            pair, totals = carry
+            pair, signs = _applied(chunk, angles, pair)
+            gradients = -_collected(signs, (pair[0] * pair[1]).imag)
+            for first, total in totals.items():
+                summed = gradients.sum(0, keepdims=True) if len(total) == 1 else gradients
+                totals[first] = diagonal_steps.add_to_angles(
+                    total, first, summed, chunk.terms.column, chunk.terms.multiple
+                )
+            return (pair, totals), None
+
+        undone = diagonal_steps.to_undo(diagonal_steps.steps_of(schedule), wanted, own_columns)
+        pair = [jnp.where(valid, x, 0) for x in (states, cotangents)]
+        carry = pair, diagonal_steps.zero_totals(inputs, wanted)
+        ((_, cotangents), totals), _ = jax.lax.scan(turn, carry, _chunks(undone, own_columns))
+        return diagonal_steps.as_cotangents(schedule, inputs, wanted, totals, cotangents)
+
+    def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
+        groups = Groups.of(paulis, _width_for)
+
+        def sums_of(group: Any) -> jax.Array:
+            signs, partners = _signs_and_partners(states, groups, *group)
+            return _collected(signs, (partners * states).real)
+
+        sums = jax.lax.map(sums_of, (groups.z_masks, groups.flips, groups.is_odd))
+        return groups.expectations(sums.swapaxes(0, 1).reshape(len(states), -1))
+
+    def pull_back_expectations(
+        self, paulis: Sequence[Pauli], states: jax.Array, cotangents: jax.Array
+    ) -> jax.Array:
+        groups = Groups.of(paulis, _width_for)
+
+        def add_share(total: jax.Array, each: Any) -> tuple[jax.Array, None]:
+            weights, *group = each
+            signs, partners = _signs_and_partners(states, groups, *group)
+            return total + partners * _spread(signs, 2 * weights), None
+
+        weights = groups.weights(cotangents).reshape(len(states), *groups.z_masks.shape)
+        each = weights.swapaxes(0, 1), groups.z_masks, groups.flips, groups.is_odd
+        return jax.lax.scan(add_share, jnp.zeros_like(states), each)[0]
+
+
+class _Chunk(NamedTuple):
+    """One turn of the loop: a transform or none, and then a fixed number of one step's terms."""
+
+    transforms: Any
+    has_own_angles: Any
+    terms: Terms
+
+
+def _width_for(counts: Sequence[int]) -> int:
+    """The width that holds a typical group of terms at once."""
+    typical = np.percentile(counts, 75) if counts else 0
+    return next((width for width in _WIDTHS if width >= typical), _WIDTHS[-1])
+
+
+def _chunks(steps: Sequence[Terms], own_columns: int) -> _Chunk:
+    """All chunks, stacked. Terms of zeros pad them."""
+    sizes = [len(step.mask) for step in steps]
+    width = _width_for(sizes)
+    counts = [max(-(-size // width), 1) for size in sizes]
+    firsts = np.cumsum([0, *counts])
+    fields = np.zeros((len(Terms._fields), firsts[-1] * width), np.int32)
+    for step, first, size in zip(steps, firsts, sizes, strict=False):
+        fields[:, first * width : first * width + size] = step
+    terms = Terms(*fields.reshape(len(fields), firsts[-1], width))
+    transforms = np.isin(np.arange(firsts[-1]), firsts[1:])
+    return _Chunk(transforms, ((terms.multiple != 0) & (terms.column < own_columns)).any(1), terms)
+
+
+class _Angles(NamedTuple):
+    """The own and the shared angles. Turns give a phase's value, and radians its derivative."""
+
+    radians: tuple[jax.Array, jax.Array]
+    quarters: tuple[jax.Array, jax.Array]
+
+    @staticmethod
+    def of(inputs: Inputs, dtype: np.dtype) -> "_Angles":
+        radians = inputs.own, jnp.atleast_2d(inputs.shared)
+        own, shared = (diagonal_steps.quarter_turns(x, dtype) for x in radians)
+        return _Angles(radians, (own, shared))
+
+
+def _applied(
+    chunk: _Chunk, angles: _Angles, arrays: list[jax.Array]
+) -> tuple[list[jax.Array], Signs]:
+    """Applies a chunk to states, or undoes it on states and their cotangents."""
+    terms = chunk.terms
+    arrays = jax.lax.cond(
+        chunk.transforms, lambda: [hadamard_layer(x) for x in arrays], lambda: list(arrays)
+    )
+    signs = _signs_for(terms.mask, arrays[0])
+
+    def rotated(has_own_angles: bool) -> list[jax.Array]:
+        def look_up(own: jax.Array, shared: jax.Array) -> jax.Array:
+            values = jnp.take(shared, terms.column - own.shape[1], 1, mode="clip")
+            if not has_own_angles:
+                return values
+            is_own = terms.column[None] < own.shape[1]
+            return jnp.where(is_own, jnp.take(own, terms.column, 1, mode="clip"), values)
+
+        radians = look_up(*angles.radians) * terms.multiple[None] / 4
+        quarters = look_up(*angles.quarters)
+        multiples = terms.multiple[None].astype(quarters.dtype)
+        sixteenths = terms.constant[None].astype(quarters.dtype)
+        turns = quarters * multiples + (sixteenths << (8 * quarters.dtype.itemsize - 4))
+        phasors = _phasors(radians.astype(signs.columns.dtype), turns, signs)
+        if len(arrays) == 1:
+            return [arrays[0] * phasors]
+        return [arrays[0] * phasors.conj(), arrays[1] * phasors]
+
+    # Where all rows share the angles, the phases are made once.
+    return jax.lax.cond(chunk.has_own_angles, lambda: rotated(True), lambda: rotated(False)), signs
+
+
+@jax.custom_jvp
+def _phasors(radians: jax.Array, turns: jax.Array, signs: Signs) -> jax.Array:
+    value = signs.phasors(turns[..., None])
+    return jax.lax.complex(value.re, value.imag).reshape(len(turns), -1)
+
+
+@_phasors.defjvp
+def _phasors_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    radians, turns, signs = primals
+    value = _phasors(radians, turns, signs)
+    return value, phasor_change(value, _spread(signs, tangents[0]))
+
+
+def _with_norms_of(start: jax.Array, states: jax.Array) -> jax.Array:
+    before, after = jax.lax.stop_gradient((start, states))
+    peak = jnp.abs(before).max(1, keepdims=True)
+    old, new = (jnp.sum((jnp.abs(x) / peak) ** 2, 1, keepdims=True) for x in (before, after))
+    return states * jnp.where(peak > 0, jnp.sqrt(old / new), 1)
+
+
+def _signs_for(masks: jax.Array, states: jax.Array) -> Signs:
+    """The signs of terms on a state laid out as a matrix of nearly equal sides."""
+    size, real = states.shape[1], states.real.dtype
+    width = 1 << size.bit_length() // 2
+    sides = jnp.arange(0, size, width, jnp.int32), jnp.arange(width, dtype=jnp.int32)
+    return Signs(*(sign_of(masks[:, None], index[None], real) for index in sides))
+
+
+def _collected(signs: Signs, values: jax.Array) -> jax.Array:
+    """Each term's signed sum of (rows, 2**n) values."""
+    return signs.collect(values.reshape(len(values), -1, signs.columns.shape[1]))[:, 0]
+
+
+def _spread(signs: Signs, values: jax.Array) -> jax.Array:
+    """The transpose of `_collected`."""
+    return signs.spread(values[..., None]).reshape(len(values), -1)
+
+
+def _signs_and_partners(
+    states: jax.Array, groups: Groups, z_masks: jax.Array, flips: jax.Array, is_odd: jax.Array
+) -> tuple[Signs, jax.Array]:
+    """The signs of one of the groups, and its u."""
+    signs = _signs_for(z_masks, states)
+    if not groups.flips.any():
+        return signs, states.conj()
+    index = jnp.arange(states.shape[1], dtype=jnp.int32) ^ flips
+    partners = states.at[:, index].get(mode="promise_in_bounds", unique_indices=True).conj()
+    return signs, jnp.where(is_odd == 1, 1j * partners, partners)

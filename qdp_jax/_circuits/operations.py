@@ -1,0 +1,102 @@
+"""The operations that hand a schedule, or Pauli products, to an engine."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits.engines import engine_for
+from qdp_jax._circuits.engines.interface import Inputs, Wanted
+from qdp_jax._circuits.observables import Pauli
+from qdp_jax._circuits.schedule import Schedule
+from qdp_jax._core import programs
+from qdp_jax._core.primitive import Kernel, RowOp
+from qdp_jax.pallas_kernels.backend.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Evolve(RowOp):
+    """From the fields of `Inputs` to the final states."""
+
+    schedule: Schedule
+    dtype: np.dtype
+    invalid: str
+    implementation: str | None
+    has_shared_vector: bool = True
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        return (Inputs._fields.index("shared"),) if self.has_shared_vector else ()
+
+    def unshared(self) -> "Evolve":
+        return dataclasses.replace(self, has_shared_vector=False)
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return 1 << self.schedule.qubits, self.dtype
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        return self._states(None, *operands)
+
+    def kernel(self) -> Kernel:
+        return self._states
+
+    def pull_back(self) -> Kernel:
+        return self._cotangents
+
+    def _states(self, target: Target | None, *operands: jax.Array) -> jax.Array:
+        fill = 0 if self.invalid == "zero" else np.nan
+        return engine_for(target).states(self.schedule, Inputs(*operands), self.dtype, fill)
+
+    def _cotangents(
+        self, target: Target | None, positions: Sequence[int], *operands: jax.Array
+    ) -> list[Any]:
+        *given, states, cotangents = operands
+        inputs = Inputs(*given)
+        wanted = Wanted(*(k in positions for k in range(len(Wanted._fields))))
+        results = engine_for(target).pull_back(self.schedule, inputs, wanted, states, cotangents)
+        if self.invalid == "nan":
+            results = programs.run(_spoiled, (), inputs.shared, results)
+        return [results[k] for k in positions]
+
+
+def _spoiled(shared: jax.Array, results: Any) -> Any:
+    """A shared angle that is not finite makes the loss NaN, so its gradient must not be zero."""
+    if shared.ndim == 1:
+        is_valid = jnp.isfinite(shared).all()
+        return jax.tree.map(lambda x: jnp.where(is_valid, x, np.nan), results)
+    if results.shared is None:
+        return results
+    # Under `vmap` these may be a row's data, and a loss that leaves the row out keeps the rest.
+    return results._replace(shared=jnp.where(jnp.isfinite(shared), results.shared, np.nan))
+
+
+@dataclasses.dataclass(frozen=True)
+class Expectations(RowOp):
+    """From complex states to ⟨ψ|P|ψ⟩ for each of `paulis`."""
+
+    paulis: tuple[Pauli, ...]
+    implementation: str | None
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return len(self.paulis), jnp.finfo(operands[0].dtype).dtype
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        return self._values(None, *operands)
+
+    def kernel(self) -> Kernel:
+        return self._values
+
+    def pull_back(self) -> Kernel:
+        return self._cotangents
+
+    def _values(self, target: Target | None, states: jax.Array) -> jax.Array:
+        return engine_for(target).expectations(self.paulis, states)
+
+    def _cotangents(
+        self, target: Target | None, _: Sequence[int], *operands: jax.Array
+    ) -> list[jax.Array]:
+        states, _values, cotangents = operands
+        return [engine_for(target).pull_back_expectations(self.paulis, states, cotangents)]

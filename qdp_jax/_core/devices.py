@@ -1,0 +1,28 @@
+"""Tells when a call runs on a single CPU, where Python can reach the arrays' memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+def default_device() -> Any:
+    """Where an array goes that has no device."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def is_one_cpu_implied(leaves: Sequence[Any]) -> bool:
+    """Whether the default is a CPU, and nothing speaks of a mesh. The leaves may be tracers."""
+    if default_device().platform != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    return all(jax.typeof(x).sharding.mesh.empty for x in leaves if isinstance(x, jax.Array))
+
+
+def are_on_one_cpu(arrays: Sequence[Any]) -> bool:
+    """Whether an operation on these concrete arrays runs on one CPU device."""
+    shardings = {x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed}
+    if not shardings:
+        return default_device().platform == "cpu"
+    devices = set().union(*(sharding.device_set for sharding in shardings))
+    return len(devices) == 1 and devices.pop().platform == "cpu"
