@@ -17,6 +17,8 @@ _FLAGS = {
     "decimal": "--decimal",
     "null_values": "--null-values",
     "encoding": "--text-encoding",
+    "index_columns": "--index-columns",
+    "text_labels": "--text-labels",
 }
 
 
@@ -43,6 +45,10 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     text.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     text.add_argument("--null-values", nargs="+", metavar="CELL", help="beside the usual ones")
     text.add_argument("--text-encoding", metavar="NAME", help="such as cp1252")
+    text.add_argument("--index-columns", type=int, metavar="COUNT", help="left out at the left")
+    text.add_argument(
+        "--text-labels", action=argparse.BooleanOptionalAction, help="whether 1.10 is a name"
+    )
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
@@ -74,9 +80,14 @@ def with_flags(message: str) -> str:
 
     def flags(call: re.Match[str]) -> str:
         words = []
-        for name, value in re.findall(r"(\w+)=('.'|\w+)", call[1]):
-            switch = {"True": "--header", "False": "--no-header"}.get(value)
-            words.append(switch or f"{_FLAGS.get(name, name)} {value}")
+        for name, value in re.findall(r"(\w+)=('.+?'|\[.*?\]|\w+)", call[1]):
+            flag = _FLAGS.get(name, name)
+            if value == "True":
+                words.append(flag)
+            elif value == "False":
+                words.append(flag.replace("--", "--no-"))
+            else:
+                words.append(f"{flag} " + value.strip("[]").replace("', '", "' '"))
         return " ".join(words)
 
     message = re.sub(r"format=TextFormat\((.*?)\)", flags, message)

@@ -22,6 +22,7 @@ from qdp_jax._readers import (
     Format,
     Selection,
     Transform,
+    as_values,
     is_file_or_table,
     is_sliced,
     vector_as_array,
@@ -105,7 +106,7 @@ def encode(
     if columns is not None:
         raise ValueError("`columns` applies to files and tables, got an array. Index it instead.")
 
-    array = tensors_in.as_array(data)
+    array = tensors_in.as_array(as_values(data, nulls))
     on_host = isinstance(array, np.ndarray)
     with tensors_in.x64_scope(None if on_host else array.dtype):
         rows, batch = flat_rows(array, spec)

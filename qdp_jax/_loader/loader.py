@@ -18,7 +18,16 @@ from qdp_jax._encodings.registry import EncodingLike
 from qdp_jax._loader import order, pickling, small_batches, state
 from qdp_jax._loader.batches import Batching, Group, host_groups
 from qdp_jax._loader.encoder import BatchEncoder, Started
-from qdp_jax._readers import Columns, Format, Selection, Transform, rereadable, threads
+from qdp_jax._readers import (
+    AmbiguousTextError,
+    Columns,
+    Format,
+    Selection,
+    Transform,
+    as_values,
+    rereadable,
+    threads,
+)
 
 
 @dataclasses.dataclass
@@ -109,7 +118,7 @@ class Loader:
             transform=transform,
         )
         rows = self._source.num_rows
-        self._labels = None if is_column or labels is None else np.asarray(labels)
+        self._labels = None if is_column or labels is None else np.asarray(as_values(labels))
         if self._labels is not None and self._labels.shape[:1] != (rows,):
             raise ValueError(
                 f"`labels` must have an entry for each of the {rows} rows, got the shape "
@@ -195,8 +204,23 @@ class Loader:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         with jax.enable_x64(saved["x64"]):
             device = pickling.load_placement(saved["device"])
-            Loader.__init__(self, **saved["arguments"], device=device)
-        self.set_state(saved["place"])
+            self._reopen(saved["arguments"] | {"device": device}, saved["place"])
+
+    def _reopen(self, arguments: dict[str, Any], place: Mapping[str, Any]) -> None:
+        """Where text is ambiguous, the saved state tells how it was read: it describes the rows."""
+        untried, tried = [arguments["format"]], set()
+        errors = []
+        while untried:
+            tried.add(format := untried.pop(0))
+            vars(self).clear()
+            try:
+                Loader.__init__(self, **arguments | {"format": format})
+                return self.set_state(place)
+            except ValueError as error:
+                errors.append(error)
+                if isinstance(error, AmbiguousTextError):
+                    untried += [choice for choice in error.formats if choice not in tried]
+        raise errors[0]
 
     @functools.cached_property
     def _identity(self) -> dict:

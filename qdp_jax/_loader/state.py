@@ -25,7 +25,7 @@ def identity(source: Source, shuffle: Shuffle | None, batch_size: int, drop_last
     return {
         "rows": source.num_rows,
         "width": source.width,
-        "data": _sample_digest(source),
+        "data": _sample_digest(source.packed()),
         "batch_size": batch_size,
         "drop_last": drop_last,
         "shuffle": shuffle is not None,

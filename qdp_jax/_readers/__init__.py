@@ -7,18 +7,20 @@ only once a file or table is opened.
 
 from qdp_jax._readers.api import read
 from qdp_jax._readers.opening import (
+    as_values,
     is_file_or_table,
     is_sliced,
     open_source,
     rereadable,
     vector_as_array,
 )
-from qdp_jax._readers.reader import Block, Columns, Cutter, Format, Selection
+from qdp_jax._readers.reader import AmbiguousTextError, Block, Columns, Cutter, Format, Selection
 from qdp_jax._readers.source import Source
 from qdp_jax._readers.text_format import TextFormat
 from qdp_jax._readers.transform import Transform
 
 __all__ = [
+    "AmbiguousTextError",
     "Block",
     "Columns",
     "Cutter",
@@ -27,6 +29,7 @@ __all__ = [
     "Source",
     "TextFormat",
     "Transform",
+    "as_values",
     "is_file_or_table",
     "is_sliced",
     "open_source",

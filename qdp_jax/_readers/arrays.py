@@ -7,8 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._readers.packed import unpacked
 from qdp_jax._readers.reader import (
     BLOCK_BYTES,
+    NULL_ADVICE,
+    NULL_LABEL,
     Block,
     Reader,
     Refusal,
@@ -22,7 +25,8 @@ from qdp_jax._readers.reader import (
 class ArrayReader(Reader):
     """An array of which `fetch(index)` returns `array[index]`, for a slice of the first axis.
 
-    With `is_in_place`, a fetch is a view and copies nothing, and each row is contiguous.
+    With `is_in_place`, a fetch is a view and copies nothing, and each row is contiguous. Masked
+    values are nulls.
     """
 
     seekable = True
@@ -51,6 +55,7 @@ class ArrayReader(Reader):
             raise Refusal(f"there are {rows} rows, but the labels have the shape {labels.shape}.")
         self._fetch, self._labels, self._is_in_place = fetch, labels, is_in_place
         self._features, self._label = _positions(selection, self._stored_width)
+        self._fill = selection.fill_nulls
         self.part_rows = [rows]
         self.width = self._stored_width if self._features is None else len(self._features)
         self.dtype = dtype.newbyteorder("=")
@@ -79,6 +84,19 @@ class ArrayReader(Reader):
             labels = values[:, self._label]
         if self._features is not None:
             values = values.take(self._features, axis=1)
+        if isinstance(labels, np.ma.MaskedArray):
+            if np.ma.is_masked(labels):
+                raise Refusal(
+                    f"the label of row {rows[np.nonzero(labels.mask)[0][0]]} {NULL_LABEL}"
+                )
+            labels = labels.data
+        if isinstance(values, np.ma.MaskedArray):
+            if np.ma.is_masked(values) and not self._fill:
+                row = rows[np.nonzero(values.mask)[0][0]]
+                raise Refusal(
+                    f"row {row} has a null: a masked value or a fill value. {NULL_ADVICE}"
+                )
+            values = np.asarray(values.filled(0))
         return Block(rows, values, labels)
 
 
@@ -86,14 +104,41 @@ def holds_numbers(dtype: np.dtype) -> bool:
     return (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") and dtype.char not in "gGm"
 
 
-def from_array(array: Any, selection: Selection, labels: Any = None) -> Reader:
+def from_array(array: Any, selection: Selection) -> Reader:
     """`array` is NumPy's, is sparse, or has a shape and a type and gives NumPy arrays by slices."""
+    return _from_stored([array], None, selection)
+
+
+def _from_stored(arrays: list[Any], labels: Any, selection: Selection) -> Reader:
+    """One array of rows, or several that are a column each, with the values that they mean."""
+    meant = list(map(unpacked, arrays))
+    reader = _joined(meant, None if labels is None else unpacked(labels), selection)
+    if any(new is not old for new, old in zip(meant, arrays, strict=True)):
+        reader.packed = _joined(arrays, labels, selection)
+    return reader
+
+
+def _joined(arrays: list[Any], labels: Any, selection: Selection) -> Reader:
+    labels = None if labels is None else _with_an_axis(labels)
+    if len(arrays) == 1:
+        return _from_one(arrays[0], labels, selection)
+
+    def fetch(index: slice) -> np.ndarray:
+        columns = [array[index] for array in arrays]
+        stack = np.ma.stack if any(map(np.ma.isMaskedArray, columns)) else np.stack
+        return stack(columns, axis=1)
+
+    dtype = np.result_type(*(array.dtype for array in arrays))
+    return ArrayReader((*arrays[0].shape, len(arrays)), dtype, fetch, selection, labels)
+
+
+def _from_one(array: Any, labels: Any, selection: Selection) -> Reader:
     array = array.tocsr() if hasattr(array, "tocsr") else _with_an_axis(array)
 
     def fetch(index: slice) -> np.ndarray:
         values = array[index]
-        if np.ma.is_masked(values):
-            raise Refusal("it has masked values. Fill them first, with `.filled(value)`.")
+        if isinstance(values, np.ma.MaskedArray):
+            return values
         return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
     is_plain = isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray)
@@ -116,23 +161,17 @@ def from_named_arrays(loaders: Mapping[str, Callable[[], Any]], selection: Selec
         if len(chosen) > 1:
             raise Refusal(f"it holds the arrays {listing(names)}. Choose one with `columns`.")
     arrays = [loaders[names[position]]() for position in chosen]
-    labels = None if label is None else _with_an_axis(loaders[names[label]]())
+    labels = None if label is None else loaders[names[label]]()
     if len(arrays) > 1 and any(
         len(array.shape) != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "biufc"
         for array in arrays
     ):
         shapes = listing([names[i] for i in chosen], [f"{a.dtype}{list(a.shape)}" for a in arrays])
         raise Refusal(f"choose one array, or numeric 1-D arrays of equal length; got {shapes}.")
-    is_column = selection.vector_is_column or (labels is not None and labels.shape[0] > 1)
-    whole = Selection(vector_is_column=is_column)
-    if len(arrays) == 1:
-        return from_array(arrays[0], whole, labels)
-
-    def fetch(index: slice) -> np.ndarray:
-        return np.stack([array[index] for array in arrays], axis=1)
-
-    dtype = np.result_type(*(array.dtype for array in arrays))
-    return ArrayReader((*arrays[0].shape, len(arrays)), dtype, fetch, whole, labels)
+    has_many_labels = labels is not None and bool(labels.shape) and labels.shape[0] > 1
+    is_column = selection.vector_is_column or has_many_labels
+    whole = Selection(fill_nulls=selection.fill_nulls, vector_is_column=is_column)
+    return _from_stored(arrays, labels, whole)
 
 
 def _positions(selection: Selection, width: int) -> tuple[np.ndarray | None, int | None]:

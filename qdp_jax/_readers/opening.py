@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from qdp_jax._readers import arrays, threads
+from qdp_jax._readers import arrays, packed, threads
 from qdp_jax._readers.reader import Selection, errors_naming
 from qdp_jax._readers.source import Member, Source, is_reordered
 from qdp_jax._readers.transform import Transform
@@ -45,6 +45,16 @@ def open_source(data: Any, selection: Selection, transform: Transform = None) ->
     with errors_naming("The array"):
         reader = arrays.from_array(data, selection)
     return Source([Member("The array", reader)], transform)
+
+
+def as_values(data: Any, nulls: str = "reject") -> Any:
+    """A stored array that is packed or has a fill value, as NumPy's. Other data is left alone."""
+    if not is_sliced(data):
+        return data
+    with errors_naming("The array"):
+        if packed.unpacked(data) is data:
+            return data
+    return open_source(data, Selection.checked(None, nulls)).gather().features.reshape(data.shape)
 
 
 def rereadable(data: Any) -> Any:

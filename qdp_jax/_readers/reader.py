@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -22,10 +22,49 @@ BLOCK_BYTES = 32 * 2**20
 # Fewer bytes than this are copied out of a mapped file: Linux allows 65,530 mappings by default.
 MIN_MAPPED_BYTES = 2**16
 CHANGED = "it has changed since it was opened. Open it again."
+NULL_ADVICE = "Pass nulls='fill_zero' to read nulls as 0."
+NULL_LABEL = "is null, and labels are never filled in. Give it a label, or remove the row."
 
 
 class Refusal(Exception):
     """Input that breaks a rule. `errors_naming` makes it a `ValueError` with the file's name."""
+
+
+class Ambiguity(Refusal):
+    """Text that could mean several things.
+
+    Attributes:
+        choices: By what the file could mean, the arguments of a `TextFormat` that say so.
+    """
+
+    def __init__(self, doubt: str, choices: Mapping[str, Mapping[str, Any]]) -> None:
+        super().__init__(doubt)
+        self.choices = choices
+
+    def offering(self, stated: TextFormat) -> "AmbiguousTextError":
+        """The error for the caller, which spells out each choice on top of what is `stated`."""
+        formats = [dataclasses.replace(stated, **choice) for choice in self.choices.values()]
+        offers = [
+            f"{_spelt(f)} {meaning}" for f, meaning in zip(formats, self.choices, strict=True)
+        ]
+        return AmbiguousTextError(f"{self} Pass {', or '.join(offers)}.", formats)
+
+
+class AmbiguousTextError(ValueError):
+    """A `ValueError` with the formats that its message offers."""
+
+    def __init__(self, message: str, formats: Sequence[TextFormat] = ()) -> None:
+        super().__init__(message)
+        self.formats = formats
+
+
+def _spelt(format: TextFormat) -> str:
+    stated = []
+    for field in dataclasses.fields(format):
+        value = getattr(format, field.name)
+        if value != field.default:
+            stated.append(f"{field.name}={list(value) if isinstance(value, tuple) else value!r}")
+    return f"format=TextFormat({', '.join(stated)})"
 
 
 class Block(NamedTuple):
@@ -129,6 +168,7 @@ class Reader(abc.ABC):
     label_shape: tuple[int, ...] = ()  # Of one row's label.
     names: tuple[str, ...] | None = None  # Of the feature columns.
     gives_views = False  # Whether its blocks are views of memory or of a mapped file.
+    packed: "Reader | None" = None  # The same rows as they are stored, if that is not as values.
 
     @property
     def layout(self) -> tuple:
@@ -194,6 +234,8 @@ def errors_naming(name: str, *failures: type[Exception]) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise ValueError(f"{name}: {refusal}") from None
+    except AmbiguousTextError as error:
+        raise AmbiguousTextError(f"{name}: {error}", error.formats) from None
     except MemoryError as error:
         raise MemoryError(f"{name}: {error}") from None
     except failures as error:

@@ -107,6 +107,11 @@ class Source:
         """The same source without the transform."""
         return self._stored or self
 
+    def packed(self) -> "Source":
+        """The same rows with the numbers that their files store, before any is scaled."""
+        members = self._members
+        return Source([dataclasses.replace(m, reader=m.reader.packed or m.reader) for m in members])
+
     def refreshed(self) -> "Source":
         """The source over its files as they are now. Each must have kept its layout."""
         if not self._is_local:

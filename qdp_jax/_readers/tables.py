@@ -11,6 +11,8 @@ import pyarrow as pa
 
 from qdp_jax._readers.reader import (
     BLOCK_BYTES,
+    NULL_ADVICE,
+    NULL_LABEL,
     Block,
     Reader,
     Refusal,
@@ -28,8 +30,6 @@ _LISTS = (
     pa.ListViewType,
     pa.LargeListViewType,
 )
-NULL_ADVICE = "Pass nulls='fill_zero' to read nulls as 0."
-NULL_LABEL = "is null, and labels are never filled in. Give it a label, or remove the row."
 
 
 class TableReader(Reader):

@@ -22,6 +22,8 @@ class TextFormat:
         null_values: Cells that are null, beside the usual ones. A number such as `-999` matches
             in any spelling.
         encoding: A name that Python's `open` takes, such as `"cp1252"`.
+        index_columns: How many of the first columns are an index, and so are no features.
+        text_labels: Whether labels are strings even if they look like numbers, as `1.10` does.
 
     Raises:
         TypeError: If an argument is of the wrong type.
@@ -43,6 +45,8 @@ class TextFormat:
     decimal: str | None = None
     null_values: Iterable[str | float] = ()
     encoding: str | None = None
+    index_columns: int | None = None
+    text_labels: bool | None = None
 
     def __post_init__(self) -> None:
         mark = self.delimiter
@@ -57,6 +61,11 @@ class TextFormat:
                 f"`header` must be True, False or None, got {self.header!r}. To choose its line, "
                 "pass `skip_rows`."
             )
+        if self.text_labels is not None and not isinstance(self.text_labels, bool):
+            raise TypeError(f"`text_labels` must be True, False or None, got {self.text_labels!r}.")
+        if self.index_columns is not None:
+            count = checks.whole_number("index_columns", self.index_columns, 0)
+            object.__setattr__(self, "index_columns", count)
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`decimal` must be '.' or ',', got {self.decimal!r}.")
         try:

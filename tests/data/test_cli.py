@@ -209,9 +209,10 @@ def test_bench(run, monkeypatch):
 def test_a_refusal_names_the_flags_that_read_the_file(run, tmp_path):
     (tmp_path / "x.txt").write_text("Spectra\n\n0\t1\t2\n3,0\t4,0\t-9,0\n")
     line = "encode x.txt -o out.npy --nulls fill_zero"
-    status, _, err = run(line)
-    assert (status, "Pass --skip-rows 2 --header if it is the header" in err) == (1, True)
-    flags = "--skip-rows 2 --header --delimiter tab --decimal , --null-values -9"
+    assert "or --skip-rows 1 if it is a title" in run(line)[2]
+    status, _, err = run(f"{line} --skip-rows 1")
+    assert (status, "Pass --header --skip-rows 2 if it is the header" in err) == (1, True)
+    flags = "--skip-rows 2 --header --delimiter tab --decimal , --null-values -9 --index-columns 0"
     assert run(f"{line} {flags} --text-encoding ascii")[0] == 0
     assert_allclose(np.load("out.npy"), [[0.6, 0.8, 0, 0]], atol=1e-6)
 

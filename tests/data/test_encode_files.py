@@ -44,7 +44,7 @@ def test_a_column_of_basis_indices(tmp_path, name):
 
 def test_an_invalid_row_is_named_with_its_file(tmp_path):
     write(tmp_path, "c.npy", matrix(21), "1")
-    (tmp_path / "2.csv").write_text("1,2,3\n1,nan,3\n")
+    (tmp_path / "2.csv").write_text("1,5,3\n1,nan,3\n")
     with pytest.raises(ValueError, match=r"Row 1 of .*2\.csv .*finite"):
         encode(tmp_path, nulls="fill_zero")
     states = encode(tmp_path, invalid="zero")

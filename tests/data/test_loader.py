@@ -122,7 +122,9 @@ def test_labels_that_are_missing_or_mangled_are_refused(tmp_path):
     (tmp_path / "null.csv").write_text("x,y\n1,3\n2,NA\n")
     (tmp_path / "bytes.csv").write_bytes("x,y\n1,a\n2,Müller\n".encode("cp1252"))
     for source in (pa.table({"x": [1, 2], "y": [3, None]}), *tmp_path.iterdir()):
-        with pytest.raises(ValueError, match=r"row 1 of column 'y' is (null|not utf-8)"):
+        with pytest.raises(
+            ValueError, match=r"row 1 of column 'y' is (null|in an unknown encoding)"
+        ):
             list(Loader(source, batch_size=2, labels="y", nulls="fill_zero"))
 
 

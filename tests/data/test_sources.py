@@ -95,6 +95,65 @@ def test_the_data_sets_of_hdf5_are_columns(tmp_path):
     assert labels.tolist() == names
 
 
+@pytest.fixture
+def h5(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "t.h5", "w") as file:
+        yield file
+
+
+def test_packed_hdf5_gives_the_values_that_it_means(h5):
+    h5["x"], h5["y"] = np.int16([[[2, 4]], [[6, -9999]]]), np.int8([-56, 3])
+    h5["x"].attrs.update(scale_factor=[0.5], add_offset=10, _FillValue=np.int16(-9999))
+    h5["y"].attrs["_Unsigned"] = np.bytes_("true")
+    h5.flush()
+    rows, labels = read(h5.filename, labels="y", nulls="fill_zero")
+    assert (rows.tolist(), labels.tolist()) == ([[11, 12], [13, 0]], [200, 3])
+    assert read(h5["x"], columns=0).tolist() == [[11], [13]]
+    assert_allclose(encode(h5["x"], nulls="fill_zero")[:, 0], unit_rows(rows), atol=1e-6)
+    for function, source in [(read, h5["x"]), (encode, h5["x"])]:
+        with pytest.raises(ValueError, match="row 1 has a null"):
+            function(source)
+    h5["x"].attrs["scale_factor"] = "a half"
+    with pytest.raises(ValueError, match="scale_factor must be one number"):
+        read(h5["x"])
+
+
+@pytest.mark.parametrize("mark", [1e20, np.nan])
+@pytest.mark.parametrize("attribute", ["_FillValue", "missing_value"])
+def test_a_fill_value_is_a_null(h5, attribute, mark):
+    h5["a"], h5["b"] = np.float32([1, mark]), [3, 4]
+    h5["a"].attrs[attribute] = mark
+    h5.flush()
+    assert read(h5.filename, columns=["a", "b"], nulls="fill_zero").tolist() == [[1, 3], [0, 4]]
+    with pytest.raises(ValueError, match="label of row 1 is null"):
+        read(h5.filename, labels="a", nulls="fill_zero")
+
+
+def test_a_state_that_was_saved_over_packed_numbers_still_opens(h5):
+    h5["x"] = X
+    h5["x"].attrs["scale_factor"] = -2
+    h5.flush()
+    loader = Loader(h5.filename, batch_size=len(X))
+    loader.set_state(Loader(X, batch_size=len(X)).get_state())
+    assert_allclose(next(iter(loader)), -unit_rows(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("chunks", [None, (2, 3)])
+def test_hdf5_that_was_never_written_is_refused(h5, chunks):
+    blank = h5.create_dataset("blank", (5, 3), float, chunks=chunks)
+    h5.create_dataset("filled", (5, 3), float, chunks=chunks, fillvalue=7)
+    if chunks:
+        blank[:4] = 1
+    with pytest.raises(ValueError, match="'/blank' were never written"):
+        read(blank)
+    h5.flush()
+    with pytest.raises(ValueError, match="'/blank' were never written"):
+        read(h5.filename, columns="blank")
+    assert_array_equal(read(h5.filename, columns="filled"), np.full((5, 3), 7))
+    blank[:] = 2
+    assert_array_equal(read(blank), np.full((5, 3), 2))
+
+
 def test_models_beside_the_data_are_passed_over(tmp_path):
     write(tmp_path, "x.h5", -X)
     assert_array_equal(read(tmp_path), -X)

@@ -157,7 +157,7 @@ def test_a_pandas_index_is_no_feature(tmp_path, index_name):
     frame = pd.DataFrame(matrix(3), index=pd.Index([7, 3, 9], name=index_name))
     frame.to_parquet(tmp_path / "t.parquet")
     write_ipc(tmp_path / "t.feather", pa.Table.from_pandas(frame))
-    frame.rename_axis(None).to_csv(tmp_path / "t.csv")
+    frame.reset_index(drop=True).to_csv(tmp_path / "t.csv")
     for source in (frame, *tmp_path.iterdir()):
         assert_array_equal(read(source), matrix(3))
 

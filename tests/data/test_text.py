@@ -29,7 +29,7 @@ AS_PEOPLE_SAVE = {
     "title": "Measurements\n" + CLEAN,
     "title with commas": "Run 7, March, 2024\n\n" + CLEAN,
     "spreadsheet title": "Report,,\nExported,2024,\n,,\n" + CLEAN,
-    "title and no header": "Measurements\n" + ROWS,
+    "group names above the header": "size,,mass\n" + CLEAN,
     "comments": "# made by, say, numpy\n# a,b,c\n" + ROWS,
     "commented-out row": "# 7,8,9\n" + ROWS,
     "BOM": CLEAN.encode("utf-8-sig"),
@@ -37,6 +37,10 @@ AS_PEOPLE_SAVE = {
     "UTF-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 big-endian": ("\ufeff" + ROWS).encode("utf-16-be"),
     "Windows-1252 header": CLEAN.replace("a", "°C").encode("cp1252"),
+    "Shift JIS header": CLEAN.replace("a", "温度").encode("shift_jis"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "names with digits": "PM2.5,2nd,Sensor 3\n" + ROWS,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "double-spaced": CLEAN.replace("\n", "\r\r\n"),
@@ -71,14 +75,20 @@ def test_files_as_people_save_them(saved, form):
     ("content", "expected"),
     [
         ("1,2\n3,4\n", [[1, 2], [3, 4]]),
-        ("0,1\n1,0\n", [[0, 1], [1, 0]]),
+        ("3,1\n5,9\n", [[3, 1], [5, 9]]),
+        ("100,200\n150,250\n", [[100, 200], [150, 250]]),
+        ("1,2,3\n4,5,6\n", [[1, 2, 3], [4, 5, 6]]),
+        ("0,0\n0,1\n1,0\n", [[0, 0], [0, 1], [1, 0]]),
+        ("0,0\n0.5,0.25\n", [[0, 0], [0.5, 0.25]]),
+        ("a,b\n1,2\n3,5\n7,9.5\n", [[1, 2], [3, 5], [7, 9.5]]),
+        ("a,b\n1,05\n", [[1, 5]]),
         ("7", [[7]]),
         ("1\n2\n\x1a", [[1], [2]]),
         ("x\n 1 \n2\n\n\n", [[1], [2]]),
         ("Title\n\nx\n1\n", [[1]]),
         ("a,b\nTrue,FALSE\n", [[1, 0]]),
-        ("1,234;5\n", [[1.234, 5]]),
-        ("1.234\t5\n", [[1.234, 5]]),
+        ("1.234,5\n7.125,6\n", [[1.234, 5], [7.125, 6]]),
+        ("1.234\t5\n7.5\t6\n", [[1.234, 5], [7.5, 6]]),
         ("1.234;0.567\n", [[1.234, 0.567]]),
         ("nan,inf\n1,-Infinity\n", [[np.nan, np.inf], [1, -np.inf]]),
     ],
@@ -94,11 +104,19 @@ def test_small_files(saved, content, expected):
         ("1,2\n3,4,5\n6,7,8\n", "line 1 has 2 cells, but the rows below it have 3"),
         ("a,b,c\n1,2\n3,4\n", r"row 0 \(line 2\) is ragged"),
         ("a,b\n1,2\n3,x\ny,6\n7,8\n", "row 1 of column 'b' holds 'x'"),
-        ("a,b\nm,kg\n1,2\n3,4\n", "row 0 of column 'a' holds 'm'"),
-        ("x\noops\n1\n2\n", "row 0 of column 'x' holds 'oops'"),
+        ("a,b\nm,kg\n1,2\n3,4\n", "line 2 is ambiguous: 'm,kg'"),
+        ("x\noops\n1\n2\n", "line 2 is ambiguous: 'oops'"),
         ("a,b\n1,2\n3,4\nTotal,6\n", "row 2 of column 'a' holds 'Total'"),
         ("a;b\n0,5;1\n1.234;2\n", "row 1 of column 'a' holds '1.234'.*decimal comma"),
-        ('a,b\n"1,234.5",1\n2,3\n', "row 0 of column 'a' holds '1,234.5'"),
+        ('a,b\n2,3\n"1,234.5",1\n4,5\n', "row 1 of column 'a' holds '1,234.5'"),
+        ("1.5x\n2.5\n3.5\n", "line 1 is ambiguous.*'1.5x' in column 0 is not a number"),
+        ("$1,$2\n3,4\n5,6\n", r"line 1 is ambiguous.*'\$1' in column 0 is not a number"),
+        ("ca. 1.5\n2.5\n", "line 1 is ambiguous.*'ca. 1.5'"),
+        ("-,-\n1,2\n", "line 1 is ambiguous.*'-'"),
+        ("1.5x,cat\n2.5,dog\n", "line 1 is ambiguous.*'1.5x'"),
+        ("1 200\n13 000\n", "line 2 is ambiguous: '13 000'.*decimal=.*delimiter="),
+        ("1,200.50\n13,000.25\n", "line 2 is ambiguous: '13,000.25' could be one number"),
+        ("a,Unnamed: 0\n1,7\n2,3\n", "column 1 has no name.*`columns`"),
         ("a,b\n1,2\n3,\n", "row 1 of column 'b' is null"),
         ("a,b\n1,2\n,\n3,4\n", "row 1 of column 'a' is null"),
         ("x\n1\n\n3\n", "row 1 of column 'x' is null"),
@@ -112,6 +130,9 @@ def test_small_files(saved, content, expected):
         ("0,1,2\n0.5,0.25,0.125\n", "line 1 is ambiguous.*pandas"),
         ("x\n1,5\n2,25\n", "line 2 is ambiguous: '1,5' could be one number"),
         ("a\tb\n1,234\t5\n", "'1,234' is ambiguous.*thousands"),
+        ("a\tb\n15\t2\n4.000\t5\n", "'4.000' is ambiguous.*thousands"),
+        ("a\n15\n4.000\n", "'4.000' is ambiguous.*thousands"),
+        ("a;b\n1,234;5\n", "'1,234' is ambiguous.*thousands"),
         ("a;b\n1.234;5\n", "'1.234' is ambiguous.*thousands"),
         ('"a","b"\n"1",2,3\n"2",4,5\n', "line 1 has 2 cells, but the rows below it have 3"),
         ("#DIV/0!,2\n3,4\n", "row 0 of column '#0' holds '#DIV/0!'"),
@@ -132,11 +153,9 @@ def test_titles_in_double_spaced_files(saved, form):
     assert read(saved(AS_PEOPLE_SAVE[form].replace("\n", "\r\r\n"))).tolist() == VALUES
 
 
-@pytest.mark.parametrize(
-    ("row", "message"), [("1,x", r"row 0 \(line 3\) is ragged"), ("-,-,-", "row 0 .* holds '-'")]
-)
-def test_double_spacing_does_not_make_a_title_of_a_bad_row(saved, row, message):
-    with pytest.raises(ValueError, match=message):
+@pytest.mark.parametrize("row", ["1,x", "-,-,-", "none,none,none"])
+def test_double_spacing_does_not_make_a_header_of_a_bad_row(saved, row):
+    with pytest.raises(ValueError, match=f"line 3 is ambiguous: '{row}'"):
         read(saved(f"a,b,c\n{row}\n{ROWS}".replace("\n", "\r\r\n")))
 
 
@@ -145,8 +164,18 @@ def test_naming_a_column_settles_a_header_of_numbers(saved):
     assert read(saved("id,2019\n1,5\n2,6\n"), columns="2019").tolist() == [[5], [6]]
 
 
-def test_naming_a_lone_column_settles_its_decimal_commas(saved):
-    assert read(saved("x\n1,5\n2\n2,25\n"), columns="x").tolist() == [[1.5], [2], [2.25]]
+def test_a_class_that_is_called_like_its_column_is_no_header(saved):
+    rows, labels = read(saved("x,y\n1,y\n2,n\n"), labels="y")
+    assert (rows.tolist(), labels.tolist()) == ([[1], [2]], ["y", "n"])
+
+
+def test_a_windows_header_names_its_columns(saved):
+    assert read(saved("Größe;°C\n1,5;2\n".encode("cp1252")), columns="°C").tolist() == [[2]]
+
+
+def test_naming_a_column_does_not_say_which_one_it_is(saved):
+    with pytest.raises(ValueError, match="could be one number"):
+        read(saved("x\n0,5\n1,7\n"), columns="x")
     with pytest.raises(ValueError, match="line 1 has 2 cells"):
         read(saved("a,b\n1,2,3\n4,5,6\n"), columns="a")
 

@@ -5,7 +5,6 @@ of the labels rest on all of it. Chunks of an uncompressed file then decode in p
 """
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
@@ -15,8 +14,18 @@ import pyarrow.compute as pc
 
 from qdp_jax._readers import tables, threads
 from qdp_jax._readers.files import File
-from qdp_jax._readers.reader import CHANGED, Block, Reader, Refusal, Selection, quoted
-from qdp_jax._readers.text import cells, layout, numbers
+from qdp_jax._readers.reader import (
+    CHANGED,
+    NULL_ADVICE,
+    NULL_LABEL,
+    Ambiguity,
+    Block,
+    Reader,
+    Refusal,
+    Selection,
+    quoted,
+)
+from qdp_jax._readers.text import cells, labels, layout, numbers
 from qdp_jax._readers.text_format import TextFormat
 
 _ENDS = ("", *cells.COMPRESSIONS)
@@ -33,17 +42,19 @@ class _Survey(NamedTuple):
     rows: int
     filled_rows: int  # Without the empty ones at its end.
     marks: dict[str, str | None]
-    label_kinds: set[str]
+    labels: labels.Spelling
 
 
 class _Csv(Reader):
     seekable = False
     dtype = np.dtype(np.float64)
 
-    def __init__(self, file: File, selection: Selection) -> None:
+    def __init__(self, file: File, selection: Selection, stated: TextFormat) -> None:
         self._file, self._fill = file, selection.fill_nulls
-        stated = selection.format if isinstance(selection.format, TextFormat) else TextFormat()
         self._encoding = stated.encoding or cells.encoding_of(file)
+        # Of all that is not Unicode, only what agrees with ASCII is sure to be read as it is meant.
+        is_sure = stated.encoding is not None or self._encoding.lower().startswith("utf")
+        self._misread = "\N{REPLACEMENT CHARACTER}" if is_sure else "[^[:ascii:]]"
         self._nulls = list(map(str, stated.null_values))
         self._is_compressed = cells.compression(file) is not None
         wanted = [k for k in (*(selection.columns or ()), selection.labels) if isinstance(k, str)]
@@ -51,10 +62,12 @@ class _Csv(Reader):
             cells.skip_lines(text, stated.skip_rows)
             lines = cells.first_lines(text)
         self._layout = layout.find(lines, stated, wanted, "tsv" in file.suffix)
-        delimiter, _, names, is_numeric = self._layout
+        delimiter, names = self._layout.delimiter, self._layout.names
         self._features, self._label = _choose(self._layout, selection)
         self.width, self.names = len(self._features), tuple(names[i] for i in self._features)
-        self._splitter = cells.Splitter(delimiter, len(names), has_comments=is_numeric[0])
+        self._splitter = cells.Splitter(
+            delimiter, len(names), has_comments=self._layout.is_numeric[0]
+        )
         # pyarrow converts most chunks straight to floats. The labels come last among its columns.
         label = {} if self._label is None else {self._label: pa.string()}
         self._places = {position: i for i, position in enumerate(dict.fromkeys(self._features))}
@@ -66,6 +79,9 @@ class _Csv(Reader):
         # saved states depend on this size.
         self._chunk_size = min(max(_MIN_CHUNK, 2**10 * len(names)), 2**26)
 
+        # Whoever writes thousands as 1.234 parts cells with neither commas nor spaces.
+        is_point_plain = delimiter in ", " and len(names) > 1
+        self._needs_marks = not is_point_plain and stated.decimal is None
         surveys = self._survey()
         while surveys and not surveys[-1].filled_rows:
             surveys.pop()
@@ -74,12 +90,10 @@ class _Csv(Reader):
         self._starts = np.cumsum([0, *rows])
         self.part_rows = [sum(rows)] if self._is_compressed else rows
         marks = (survey.marks for survey in surveys)
-        self._mark = stated.decimal or numbers.choose_decimal_mark(marks, delimiter)
+        self._mark = stated.decimal or numbers.choose_decimal_mark(marks, is_point_plain)
         if self._label is not None:
-            kinds = set().union(*(survey.label_kinds for survey in surveys))
-            are_numbers = kinds <= {"integer", "float", self._mark}
-            number_type = np.int64 if kinds == {"integer"} else np.float64
-            self.label_dtype = np.dtype(number_type if kinds and are_numbers else object)
+            spellings = [survey.labels for survey in surveys]
+            self.label_dtype = labels.choose_dtype(spellings, self._mark, stated.text_labels)
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
@@ -109,8 +123,8 @@ class _Csv(Reader):
             columns = []
         if not columns or len(columns[0]) < len(rows):
             raise Refusal(CHANGED)
-        labels = self._labels(columns[self._label or 0], rows)
-        return Block(rows, self._matrix(columns, rows), labels)
+        row_labels = self._labels(columns[self._label or 0], rows)
+        return Block(rows, self._matrix(columns, rows), row_labels)
 
     def _survey(self) -> list[_Survey]:
         def tasks(text: TextIO) -> Iterator[tuple[Iterator[_Survey], int]]:
@@ -137,11 +151,13 @@ class _Csv(Reader):
 
     def _survey_chunk(self, chunk: str, position: int, line: int) -> Iterator[_Survey]:
         delimiter = self._layout.delimiter
-        # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
-        has_no_doubt = delimiter != ";" and ('"' if delimiter == "," else ",") not in chunk
+        may_hold_comma = ('"' if delimiter == "," else ",") in chunk
+        has_no_doubt = not may_hold_comma and not (self._needs_marks and "." in chunk)
         sample = self._splitter.convert(chunk, self._as_sample) if has_no_doubt else None
         if sample is not None and numbers.trim(sample.column(0)[-1:])[0].as_py():
-            yield _Survey(position, len(sample), len(sample), {}, self._kinds(sample.columns[-1]))
+            yield _Survey(
+                position, len(sample), len(sample), {}, self._spelling(sample.columns[-1])
+            )
             return
         try:
             columns = self._splitter.split(chunk)
@@ -149,7 +165,7 @@ class _Csv(Reader):
             bad.line += line
             raise
         if not columns:
-            yield _Survey(position, 0, 0, {}, set())
+            yield _Survey(position, 0, 0, {}, labels.Spelling())
             return
         rows, filled_rows = len(columns[0]), 0
         for column in columns:
@@ -158,10 +174,12 @@ class _Csv(Reader):
             if filled_rows == rows:
                 break
         marks = numbers.decimal_marks(pa.concat_arrays([columns[i] for i in self._features]))
-        yield _Survey(position, rows, filled_rows, marks, self._kinds(columns[self._label or 0]))
+        if None in marks.values():
+            self._needs_marks = False  # Which spares later chunks the search.
+        yield _Survey(position, rows, filled_rows, marks, self._spelling(columns[self._label or 0]))
 
-    def _kinds(self, labels: pa.Array) -> set[str]:
-        return set() if self._label is None else numbers.label_kinds(labels, self._nulls)
+    def _spelling(self, column: pa.Array) -> labels.Spelling:
+        return labels.Spelling() if self._label is None else labels.spelling(column, self._nulls)
 
     def _matrix(self, columns: list[pa.Array], rows: range) -> np.ndarray:
         # One conversion for all columns, since each call into Arrow has a fixed cost.
@@ -184,7 +202,7 @@ class _Csv(Reader):
             raise self._refusal(rows[row], self._features[column], reason) from None
         if nulls is not None and nulls.any() and not self._fill:
             row, column = first(nulls)
-            reason = f"is null. {tables.NULL_ADVICE}"
+            reason = f"is null. {NULL_ADVICE}"
             if rows[row] == 0 and self._layout.names[0] == "#0":
                 reason += " If that row is the header, pass format=TextFormat(header=True)."
             raise self._refusal(rows[row], self._features[column], reason)
@@ -193,16 +211,16 @@ class _Csv(Reader):
     def _labels(self, column: pa.Array, rows: range) -> np.ndarray | None:
         if self._label is None:
             return None
-        is_text, reason = self.label_dtype == np.object_, tables.NULL_LABEL
+        is_text, reason = self.label_dtype == np.object_, NULL_LABEL
         if not is_text:
             column = numbers.trim(column)
-            bad = numbers.is_null(column, self._nulls)
+            bad = labels.is_null(column, self._nulls)
         else:
             column = pc.utf8_trim_whitespace(cells.unquoted(column))
             bad = np.asarray(pc.is_in(column, pa.array(["", *self._nulls])))
             if not bad.any():
-                bad = np.asarray(pc.match_substring(column, "\N{REPLACEMENT CHARACTER}"))
-                reason = f"is not {self._encoding} text. State its `encoding` in a TextFormat."
+                bad = np.asarray(pc.match_substring_regex(column, self._misread))
+                reason = "is in an unknown encoding. State its `encoding` in a TextFormat."
         if bad.any():
             raise self._refusal(rows[int(np.argmax(bad))], self._label, reason)
         if self.label_dtype == np.float64:
@@ -214,7 +232,11 @@ class _Csv(Reader):
 
 
 def open_file(file: File, selection: Selection) -> Reader:
-    return _Csv(file, selection)
+    stated = selection.format if isinstance(selection.format, TextFormat) else TextFormat()
+    try:
+        return _Csv(file, selection, stated)
+    except Ambiguity as ambiguity:
+        raise ambiguity.offering(stated) from None
 
 
 def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int | None]:
@@ -223,14 +245,26 @@ def _choose(found: layout.Layout, selection: Selection) -> tuple[list[int], int 
         pa.float64() if is_numeric or selection.columns else pa.string()
         for is_numeric in found.is_numeric
     ]
-    # pandas and R leave an index unnamed. Read back and saved again, it is called "Unnamed: 0".
-    is_unnamed = [re.fullmatch(r"(Unnamed: [0-9.]+)?", name) is not None for name in found.names]
-    index = [*range([*is_unnamed, False].index(False))]
-    index += [i for i, name in enumerate(found.names) if re.fullmatch(r"Unnamed: 0[0-9.]*", name)]
     try:
-        return tables.choose(found.names, types, selection, index)
+        features, label = tables.choose(found.names, types, selection, found.index_columns)
     except Refusal as refusal:
         raise Refusal(
             f"{refusal} If the file's columns are others, state its `delimiter` or `header` in a "
             "TextFormat."
         ) from None
+    unnamed = [position for position in found.unnamed if position != label]
+    if unnamed and not selection.columns:
+        raise _unnamed_column(unnamed[-1], found.index_columns + found.unnamed)
+    return features, label
+
+
+def _unnamed_column(position: int, all_unnamed: list[int]) -> Refusal:
+    doubt = f"column {position} has no name and does not count the rows, so it could be an index."
+    leading = next(i for i in itertools.count() if i not in all_unnamed)
+    if position >= leading:
+        return Refusal(f"{doubt} Choose the features with `columns`.")
+    choices = {
+        "if it is one": {"index_columns": leading},
+        "if it is data": {"index_columns": position},
+    }
+    return Ambiguity(doubt, choices)

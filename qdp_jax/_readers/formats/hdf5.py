@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qdp_jax._readers import packed
 from qdp_jax._readers.arrays import from_named_arrays
 from qdp_jax._readers.files import File
 from qdp_jax._readers.reader import Reader, Refusal, Selection, quoted
@@ -28,7 +29,9 @@ class _DataSet:
                 f"the data set {quoted(stored.name)} lies in other files. Open it with h5py, and "
                 "pass the data set itself."
             )
+        packed.check_written(stored)
         self._file, self._name = file, stored.name
+        self.attrs = packed.read_attributes(stored)
         self._is_text = h5py.check_string_dtype(stored.dtype) is not None
         self.shape = (0,) if stored.shape is None else stored.shape
         self.dtype = np.dtype(object) if self._is_text else stored.dtype

@@ -3,11 +3,11 @@
 import contextlib
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
+import chardet
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -17,6 +17,7 @@ from qdp_jax._readers.reader import Refusal
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 MAX_LINE = 2**28
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 _MAX_QUOTED = 2**17  # The longest cell that Python's csv module takes.
 
 
@@ -42,7 +43,9 @@ def open_text(file: File, encoding: str) -> Iterator[TextIO]:
 
 def encoding_of(file: File) -> str:
     with _open_bytes(file) as stream:
-        return json.detect_encoding(stream.read(4))
+        return (
+            chardet.detect(stream.read(2**16), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        )
 
 
 def _open_bytes(file: File) -> pa.NativeFile:

@@ -1,20 +1,27 @@
 """Finds the table in the first lines of a text file, by the rules that docs/data.md states.
 
-A line is passed over only if it cannot be a row. Where it could be, the file is refused.
+Where a line or a column could be data, and could be something else, the file is refused.
 """
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from qdp_jax._readers.reader import Refusal, quoted
+from qdp_jax._readers.reader import Ambiguity, Refusal, quoted
+from qdp_jax._readers.text import numbers_as_names
 from qdp_jax._readers.text.numbers import is_value
 from qdp_jax._readers.text.records import Record, commonest_length, split, written
 from qdp_jax._readers.text_format import TextFormat
 
-_ONE_NUMBER = re.compile(r"\s*[-+]?[0-9]+(,[0-9]+|( [0-9]{3})+([.,][0-9]+)?)?\s*")
+# A letter comes before any digit, unlike in 1.5x, and no decimal follows it, unlike in "ca. 1.5".
+_NAME = re.compile(r"[\W_]*[^\W\d_](?!.*\s[-+]?\d+[.,]\d+$)")
+# A line such as 1,5 or 13 000, and the signs that it is not two numbers.
+_ONE_NUMBER = re.compile(r"[-+]?[0-9]+([, ][0-9]{3})*([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_PART_OF_A_NUMBER = re.compile("[, ]0[0-9]|^-0,")
+# pandas and R leave an index unnamed. Read back and saved again, it is called "Unnamed: 0".
+_UNNAMED = re.compile("(Unnamed: [0-9.]+)?")
+_SAVED_INDEX = re.compile("Unnamed: 0[0-9.]*")
 
 
 class Layout(NamedTuple):
@@ -22,6 +29,8 @@ class Layout(NamedTuple):
     lines_above: int  # Before the first row.
     names: list[str]
     is_numeric: list[bool]
+    index_columns: list[int]
+    unnamed: list[int]  # Columns that are named like an index, but whose cells could be data.
 
 
 class _Rows:
@@ -40,154 +49,228 @@ class _Rows:
         return [record.cells[position] for record in self.records]
 
     def over_numbers(self, record: Record) -> list[str]:
-        return [cell for cell in itertools.compress(record.cells, self.is_numeric) if cell]
+        """A line's cells in the numeric columns."""
+        return list(itertools.compress(record.cells, self.is_numeric))
 
     def include(self, record: Record) -> bool:
         numeric = self.over_numbers(record) if len(record.cells) == self.length else []
-        return all(map(is_value, numeric or record.filled))
+        return all(map(is_value, list(filter(None, numeric)) or record.filled))
+
+    def could_hold(self, comment: Record) -> bool:
+        """Whether a comment could be a row that starts with text, such as "# 1"."""
+        fits = len(comment.cells) == self.length and not self.is_numeric[0]
+        return fits and self.include(comment)
+
+    def are_all_null(self, record: Record) -> bool:
+        """Whether a line could be a row whose numbers are all missing."""
+        fits = len(record.cells) == self.length and any(self.is_numeric)
+        return fits and not any(self.over_numbers(record))
 
 
 def find(lines: Sequence[str], stated: TextFormat, wanted: Collection[str], is_tsv: bool) -> Layout:
     """The layout of a table that starts within `lines`. Its header has the `wanted` names."""
     delimiter, records = split(lines, stated)
     rows = _Rows(records)
-    may_be_one_column = not (stated.delimiter or stated.decimal) and rows.width > 1
-    may_be_one_column &= all(_ONE_NUMBER.fullmatch(record.text) for record in rows.records)
+    if stated.delimiter is None and rows.width > 1:
+        _check_numbers_are_whole(records, rows, delimiter, is_tsv)
     if stated.header is None:
-        header, top = _find_top(records, rows, wanted, delimiter, may_be_one_column, is_tsv)
+        header, lines_above = _find_top(records, rows, wanted)
     else:
-        header, top = _stated_top(records, rows, stated.header)
+        header, lines_above = _stated_top(records, rows, stated.header)
     if header is None:
-        return Layout(delimiter, top, [f"#{i}" for i in range(rows.width)], rows.is_numeric)
-    if len(header.cells) == 1 and delimiter == "," and may_be_one_column:
-        return find(lines, dataclasses.replace(stated, delimiter=";"), wanted, is_tsv)
-    rows = _Rows([record for record in records if record.line > top])
-    unnamed = max(0, rows.width - len(header.cells))
-    if unnamed and not (stated.header and unnamed in (1, _indent(header))):
+        names = [f"#{i}" for i in range(rows.width)]
+        index = list(range(min(stated.index_columns or 0, rows.width)))
+        return Layout(delimiter, lines_above, names, rows.is_numeric, index, [])
+
+    rows = _Rows([record for record in records if record.line > lines_above])
+    missing = max(0, rows.width - len(header.cells))
+    index_columns = stated.index_columns
+    if missing == 1 and stated.header and index_columns is None:
+        index_columns = 1
+    if missing > (index_columns or 0):
         raise _misfit(header, rows)
-    names = [""] * unnamed + header.cells[: max(rows.width, header.extent)]
-    return Layout(delimiter, top, names, rows.is_numeric + [True] * (len(names) - rows.width))
+    names = [""] * missing + header.cells[: max(rows.width, header.extent)]
+    is_numeric = rows.is_numeric + [True] * (len(names) - rows.width)
+    if index_columns is None:
+        index, unnamed = _find_index(names, rows)
+    else:
+        index, unnamed = list(range(min(index_columns, len(names)))), []
+    return Layout(delimiter, lines_above, names, is_numeric, index, unnamed)
+
+
+def _check_numbers_are_whole(
+    records: list[Record], rows: _Rows, delimiter: str, is_tsv: bool
+) -> None:
+    """Refuses lines such as 1,5 where anything says that the delimiter may be part of a number."""
+    if not all(_ONE_NUMBER.fullmatch(row.text.strip()) for row in rows.records):
+        return
+    shown = rows.records[0]
+    above = [line for line in written(records) if line.line < shown.line]
+    if above and len(above[-1].cells) >= rows.width:
+        return  # A header names each column.
+    parted = [row for row in rows.records if _PART_OF_A_NUMBER.search(row.text.strip())]
+    if parted or above or is_tsv:
+        shown = parted[0] if parted else shown
+        raise Ambiguity(
+            f"line {shown.line} is ambiguous: {quoted(shown.text.strip())} could be one number or "
+            "several. Separators of thousands are not read.",
+            {
+                "if a comma marks decimals": {"delimiter": ";", "decimal": ","},
+                "if they are several": {"delimiter": delimiter},
+            },
+        )
 
 
 def _stated_top(records: list[Record], rows: _Rows, has_header: bool) -> tuple[Record | None, int]:
     """The header, and the number of lines above the rows."""
-    first = next(r for r in records if not r.is_comment and (len(r.cells) > 1 or r.text.strip()))
+    lines = (line for line in records if not line.is_comment or rows.could_hold(line))
+    first = next(line for line in lines if len(line.cells) > 1 or line.text.strip())
     if not has_header:
         return None, first.line - 1
-    above = [record for record in records if record.last_line == first.line - 1]
-    header = next((r for r in above if rows.include(first) and _can_name(r, rows)), first)
-    return header, header.last_line
+    if rows.include(first) and (comment := _naming_comment(records, first, rows)):
+        _check_is_no_header(first, rows)
+        return comment, comment.last_line
+    return first, first.last_line
 
 
 def _find_top(
-    records: list[Record],
-    rows: _Rows,
-    wanted: Collection[str],
-    delimiter: str,
-    may_be_one_column: bool,
-    is_tsv: bool,
+    records: list[Record], rows: _Rows, wanted: Collection[str]
 ) -> tuple[Record | None, int]:
+    """As `_stated_top`, for a file whose first lines must tell."""
     first = next(filter(rows.include, written(records)), None)
-    above = list(itertools.takewhile(lambda record: record is not first, records))
-    pairs = list(itertools.pairwise(rows.records))
-    if rows.length > 1 and pairs and all(b.line > a.last_line + 1 for a, b in pairs):
-        ends = {record.last_line for record in above if record.filled}  # Double spacing.
-        above = [record for record in above if record.cells or record.line - 1 not in ends]
-    named = [r for r in [*above, first] if r and wanted and set(wanted) <= set(r.cells)]
-    named = [record for record in named if not record.is_comment or record.extent == rows.width]
-    header = max(named, key=lambda r: len(r.filled), default=None) or _header(above, rows)
-    if header is None and first is not None and _is_numbered_header(first, rows):
-        header = first
-    if header is not None:
-        return header, header.last_line
     if first is None:
-        raise Refusal(f"line {written(records)[0].line} and those after it hold no row of numbers.")
-    title = next(iter(written(above[-1:])), None)
-    if may_be_one_column and (title or is_tsv):
+        last = written(records)[-1]
         raise Refusal(
-            f"line {first.line} is ambiguous: {quoted(first.text.strip())} could be one number or "
-            "several. Pass format=TextFormat(decimal=','), or state its `delimiter`."
+            f"it has no rows of numbers: line {last.line} is {quoted(last.text.strip())}. If that "
+            "is one, state its `delimiter`, `header` or `null_values` in a TextFormat."
         )
-    if title is not None:
-        _check_title(title, rows, delimiter)
-    # Empty cells at the very top are a row of nulls, but under a title they are only a gap.
-    is_titled = any(record.filled for record in above)
-    return (None, first.line - 1) if is_titled else _stated_top(records, rows, False)
+    above = written([record for record in records if record.line < first.line])
+    named = [line for line in [*above, first] if wanted and set(wanted) <= set(line.cells)]
+    if named:
+        header = max(named, key=lambda line: len(line.filled))
+    elif above:
+        header = _last_text(above, first, rows)
+        _check_is_no_row(header, rows)
+    elif _is_pandas_header(first, rows):
+        header = first
+    else:
+        return _top_without_text(records, first, rows)
+    _check_is_one_line(header, rows)
+    return header, header.last_line
 
 
-def _header(above: list[Record], rows: _Rows) -> Record | None:
-    """The header: the fullest line of the paragraph above the rows. Raises if it may be a row."""
-    runs = [list(run) for filled, run in itertools.groupby(above, lambda r: r.extent > 0) if filled]
-    last = runs[-1] if runs else []
-    lines = [r for r in last if _can_name(r, rows) and (r is last[-1] or not r.is_comment)]
-    header = max(lines, key=lambda r: (len(r.filled), not r.is_comment), default=None)
-    for line in written([header] if header else above[-1:]):
-        cells = rows.over_numbers(line)
-        if not cells and len(line.cells) == rows.length and any(rows.is_numeric):
-            raise _ambiguous(line, "it could be a row of nulls")
-        if header and cells and all(re.fullmatch("[-–—.*_]+", cell) for cell in cells):
-            raise _ambiguous(line, f"{quoted(cells[0])} could be one of the `null_values`")
-        # Over a lone column of numbers, a name without letters may be a mistyped number.
-        is_garbled_number = len(cells) == 1 and re.fullmatch(r"\W*\d[\W\d]*", cells[0])
-        if header and (is_garbled_number or any(map(is_value, cells))):
-            word = next(cell for cell in cells + line.filled if not is_value(cell))
-            place = f"{quoted(word)} in column {line.cells.index(word)}"
-            raise _ambiguous(line, f"it has numbers like a row, but {place} is not a number")
+def _top_without_text(
+    records: list[Record], first: Record, rows: _Rows
+) -> tuple[Record | None, int]:
+    """The top of a file that has only comments and empty lines above its first numbers."""
+    if len(first.cells) < rows.width:
+        raise _misfit(first, rows)
+    comments = [record for record in records if record.is_comment and record.line < first.line]
+    for comment in comments:
+        if rows.could_hold(comment):
+            raise _ambiguous(comment, "it could be a comment, or a row whose text starts with #")
+    _check_is_no_header(first, rows)
+    if header := _naming_comment(records, first, rows):
+        return header, header.last_line
+    # Empty cells at the very top are a row of nulls, but under a comment they are only a gap.
+    return (None, first.line - 1) if comments else _stated_top(records, rows, False)
+
+
+def _naming_comment(records: list[Record], first: Record, rows: _Rows) -> Record | None:
+    """A comment with a name for each column, just above the rows, as numpy.savetxt writes."""
+    for line in records:
+        if line.is_comment and line.last_line == first.line - 1 and line.extent == rows.width:
+            return None if any(map(is_value, rows.over_numbers(line))) else line
+    return None
+
+
+def _last_text(lines: list[Record], first: Record, rows: _Rows) -> Record:
+    """The last of the lines above the rows, which must be the header. The others are titles."""
+    candidates = [line for line in lines if not rows.are_all_null(line)]
+    if not candidates:
+        raise _ambiguous(lines[0], "it could be a row of nulls")
+    *titles, header = candidates
+    if titles and len(titles[-1].cells) >= rows.width and all(rows.over_numbers(titles[-1])):
+        title = titles[-1]
+        is_set_apart = header.line - title.last_line > first.line - header.last_line
+        if not is_set_apart:
+            raise Ambiguity(
+                f"line {header.line} is ambiguous: {quoted(header.text.strip())} could be a header "
+                "under a title, a header's second line, or a row with `null_values` of its own.",
+                {
+                    "if it names the columns": {"skip_rows": header.line - 1, "header": True},
+                    "if it is a row": {"skip_rows": title.line - 1, "header": True},
+                },
+            )
     return header
 
 
-def _can_name(record: Record, rows: _Rows) -> bool:
-    if record.is_comment:
-        return record.extent == rows.width and not any(map(is_value, rows.over_numbers(record)))
-    is_title = len(record.filled) <= 1 and record.extent != rows.width
-    return len(record.cells) >= rows.width and not is_title
+def _check_is_no_row(header: Record, rows: _Rows) -> None:
+    """Refuses a line of text that could be a title, or a row with a fault in it."""
+    if len(header.cells) < rows.width or (len(header.filled) == 1 and header.extent < rows.width):
+        raise _misfit(header, rows)
+    cells = rows.over_numbers(header)
+    if cells and (any(map(is_value, cells)) or not any(map(_NAME.match, cells))):
+        word = next(cell for cell in cells + header.filled if cell and not is_value(cell))
+        place = f"{quoted(word)} in column {header.cells.index(word)}"
+        raise _ambiguous(header, f"it could be a row, but {place} is not a number")
 
 
-def _is_numbered_header(first: Record, rows: _Rows) -> bool:
-    """pandas writes numbers as names, and by default 0, 1, 2 and so on, which look like a row."""
-    if len(first.cells) < rows.width:
-        raise _misfit(first, rows)
-    if len(first.cells) != rows.length or first is rows.records[-1]:
-        return False
-    start = next(i for i, cell in enumerate(first.cells) if is_value(cell))
-    numbers = list(itertools.takewhile(is_value, first.cells[start:]))
-    below = [record for record in rows.records if record.line > first.line]
-    under = below[0].cells[start : start + len(numbers)]
-    is_unlike = all(map(str.isdigit, numbers)) and all(re.search("[.,eE]", x) for x in under)
-    if start and not any(first.cells[:start]) and below[0].cells[0]:
-        if _counts(numbers, 0):
-            return True
-        index = [" ".join(record.cells[:start]) for record in below]
-        if _is_key(index) or is_unlike or _counts(index, 0, 1) or not rows.is_numeric[0]:
-            raise _ambiguous(first, "it could be names beside an index, or start with a null")
-    elif _counts(numbers, 0) and (len(numbers) > 2 or is_unlike):
-        raise _ambiguous(first, "it counts up from 0, as a header written by pandas does")
-    elif first.text.count('"') == 2 * rows.length and not any('"' in r.text for r in below):
+def _check_is_one_line(header: Record, rows: _Rows) -> None:
+    """Refuses a header whose names could go on in the next line."""
+    below = [row for row in rows.records if row.line > header.line]
+    if not below or len(header.cells) < rows.width:
+        return
+    names = list(itertools.dropwhile(lambda name: not name, rows.over_numbers(header)))
+    if "" in names or len(set(names)) < len(names):
+        doubt: str | None = "the names above it repeat or leave gaps"
+    else:
+        cells, *cells_below = map(rows.over_numbers, below)
+        doubt = numbers_as_names.under_a_header(cells, cells_below)
+    if doubt:
+        raise Ambiguity(
+            f"line {below[0].line} is ambiguous: {doubt}, so it could be the header's second line.",
+            {
+                "if it is a row": {"skip_rows": header.line - 1, "header": True},
+                "if it names the columns": {"skip_rows": below[0].line - 1, "header": True},
+            },
+        )
+
+
+def _check_is_no_header(first: Record, rows: _Rows) -> None:
+    """Refuses a first line of numbers that could be names."""
+    below = [row for row in rows.records if row.line > first.line]
+    if not below or len(first.cells) != rows.length:
+        return
+    if not first.cells[0] and below[0].cells[0]:
+        raise _ambiguous(first, "it could be names beside an index, or start with a null")
+    if first.text.count('"') == 2 * rows.length > below[0].text.count('"'):
         raise _ambiguous(first, "its numbers are in quotes, and those below are not")
-    return False
+    cells, *cells_below = map(rows.over_numbers, [first, *below])
+    if doubt := numbers_as_names.at_the_top(cells, cells_below):
+        raise _ambiguous(first, doubt)
 
 
-def _check_title(title: Record, rows: _Rows, delimiter: str) -> None:
-    """Refuses a line that could be a header with no name for the index, as R and pandas write."""
-    unnamed = rows.width - title.extent
-    is_quoted = title.text[0] == rows.records[0].text[0] == '"'
-    is_index = _counts(rows.column(0), 0, 1) or (title.extent > 1 and _is_key(rows.column(0)))
-    has_index = unnamed == _indent(title) or (unnamed == 1 and is_index)
-    if (unnamed > 0 and (is_quoted or has_index)) or (len(title.filled) > 1 and delimiter != " "):
-        raise _misfit(title, rows)
+def _is_pandas_header(first: Record, rows: _Rows) -> bool:
+    """Whether it is ",0,1,2", which pandas writes for a frame with an index and no names."""
+    names = first.cells[1 : first.extent]
+    has_index = len(rows.records) > 1 and all(rows.column(0)[1:])
+    return not first.cells[0] and has_index and numbers_as_names.count_up(names, 0)
 
 
-def _counts(cells: list[str], *starts: int) -> bool:
-    return any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
-
-
-def _is_key(cells: list[str]) -> bool:
-    """Whether they are whole numbers, and too many to be all different by chance."""
-    return len(set(cells)) == len(cells) > 3 and not re.search("[.,]", "".join(cells))
-
-
-def _indent(record: Record) -> int:
-    return len(record.text) - len(record.text.lstrip(" "))
+def _find_index(names: list[str], rows: _Rows) -> tuple[list[int], list[int]]:
+    """The unnamed columns that hold text or count the rows, and the other unnamed columns."""
+    leading = len(list(itertools.takewhile(_UNNAMED.fullmatch, names)))
+    index, unnamed = [], []
+    for position, name in enumerate(names[: rows.width]):
+        if position < leading or _SAVED_INDEX.fullmatch(name):
+            cells = rows.column(position)
+            counts = numbers_as_names.count_up(cells, 0) or numbers_as_names.count_up(cells, 1)
+            if counts or not any(map(is_value, cells)):
+                index.append(position)
+            else:
+                unnamed.append(position)
+    return index, unnamed
 
 
 def _is_numeric(column: Sequence[str]) -> bool:
@@ -197,22 +280,24 @@ def _is_numeric(column: Sequence[str]) -> bool:
 
 
 def _misfit(line: Record, rows: _Rows) -> Refusal:
-    return Refusal(
-        f"line {line.line} has {line.extent} cells, but the rows below it have {rows.width}. If it "
-        f"is a header that names no index, pass {_option(line.line, True)}. If it is a title, "
-        f"pass {_option(line.last_line + 1, None)}."
+    as_header: dict[str, int] = {"skip_rows": line.line - 1, "header": True}
+    if (missing := rows.width - len(line.cells)) > 1:
+        as_header["index_columns"] = missing
+    return Ambiguity(
+        f"line {line.line} has {line.extent} cells, but the rows below it have {rows.width}.",
+        {
+            "if it is a header that names no index": as_header,
+            "if it is a title": {"skip_rows": line.last_line, "header": None},
+        },
     )
 
 
 def _ambiguous(line: Record, doubt: str) -> Refusal:
-    return Refusal(
-        f"line {line.line} is ambiguous: {doubt}. Pass {_option(line.line, True)} if it is the "
-        f"header, {_option(line.line, False)} if it is a row, or "
-        f"{_option(line.last_line + 1, False)} to leave it out."
+    return Ambiguity(
+        f"line {line.line} is ambiguous: {doubt}.",
+        {
+            "if it is the header": {"skip_rows": line.line - 1, "header": True},
+            "if it is a row": {"skip_rows": line.line - 1, "header": False},
+            "to leave it out": {"skip_rows": line.last_line, "header": False},
+        },
     )
-
-
-def _option(first_line: int, header: bool | None) -> str:
-    stated = [f"skip_rows={first_line - 1}"] if first_line > 1 else []
-    stated += [] if header is None else [f"header={header}"]
-    return f"format=TextFormat({', '.join(stated)})"

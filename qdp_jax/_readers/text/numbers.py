@@ -1,5 +1,6 @@
 """How numbers are spelt, and the values of cells. Arrow does the converting."""
 
+import math
 import re
 from collections.abc import Collection, Iterable
 
@@ -7,22 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qdp_jax._readers.reader import Refusal, quoted
+from qdp_jax._readers.reader import Ambiguity, quoted
 
 NULLS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?")
 _MINUS = "\N{MINUS SIGN}"
 _SIGN = f"[-+{_MINUS}]?"
 _EXPONENT = f"(?:[eE]{_SIGN}[0-9]+)?"
-_DECIMAL = {
+DECIMAL = {
     ".": rf"{_SIGN}(?:[0-9]+\.[0-9]*|\.[0-9]+){_EXPONENT}",
     ",": f"{_SIGN}[0-9]*,[0-9]+{_EXPONENT}",
 }
-_UNMARKED = f"{_SIGN}(?:[0-9]+{_EXPONENT}|(?i:nan|inf|infinity))"
+UNMARKED = f"{_SIGN}(?:[0-9]+{_EXPONENT}|(?i:nan|inf|infinity))"
 _PLAIN_NUMBER = re.compile(r"(?i)[-+]?(nan|inf|[0-9]+[.,]?[0-9]*(e[-+]?[0-9]+)?)")
 _SPREADSHEET_ERROR = "#[A-Z/0]+[!?]"
-_NUMBER = re.compile(
-    "|".join([_UNMARKED, *_DECIMAL.values(), "(?i:true|false)", _SPREADSHEET_ERROR])
-)
+_NUMBER = re.compile("|".join([UNMARKED, *DECIMAL.values(), "(?i:true|false)", _SPREADSHEET_ERROR]))
 
 
 class BadCells(Exception):
@@ -33,6 +32,12 @@ class BadCells(Exception):
 def is_value(cell: str) -> bool:
     """Whether a cell is a number, with either decimal mark, or stands in for one."""
     return bool(cell) and (cell in NULLS or _NUMBER.fullmatch(cell) is not None)
+
+
+def finite_values(cells: Iterable[str]) -> list[float]:
+    """The values of those cells that are plain numbers, with either decimal mark."""
+    values = (float(cell.replace(",", ".")) for cell in cells if _PLAIN_NUMBER.fullmatch(cell))
+    return list(filter(math.isfinite, values))
 
 
 def trim(cells: pa.Array) -> pa.Array:
@@ -48,13 +53,13 @@ def decimal_marks(cells: pa.Array) -> dict[str, str | None]:
     """The marks in use, each with None if it is surely a decimal mark, or else a doubtful cell."""
     marks: dict[str, str | None] = {}
     text = np.frombuffer(cells.buffers()[2] or b"", np.uint8)
-    for mark, pattern in _DECIMAL.items():
+    for mark, pattern in DECIMAL.items():
         if ord(mark) not in text:
             continue
         for sample in (cells[:256], cells):
             sample = trim(sample)
-            decimals = sample.filter(_matches(sample, pattern))
-            if not _matches(decimals, f"{_SIGN}[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}").all():
+            decimals = sample.filter(matches(sample, pattern))
+            if not matches(decimals, f"{_SIGN}[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}").all():
                 marks[mark] = None
                 break
             if len(decimals):
@@ -62,22 +67,22 @@ def decimal_marks(cells: pa.Array) -> dict[str, str | None]:
     return marks
 
 
-def choose_decimal_mark(found: Iterable[dict[str, str | None]], delimiter: str) -> str:
+def choose_decimal_mark(found: Iterable[dict[str, str | None]], is_point_plain: bool) -> str:
+    """The mark that some number shows. With `is_point_plain`, 1.234 shows it too."""
     doubtful: dict[str, str] = {}
     for marks in found:
         for mark, cell in marks.items():
             if cell is None:
                 return mark
             doubtful.setdefault(mark, cell)
-    usual = "," if delimiter == ";" else "."
     for mark, cell in doubtful.items():
-        if mark != usual:
-            raise Refusal(
+        if mark == "," or not is_point_plain:
+            raise Ambiguity(
                 f"{quoted(cell)} is ambiguous: {mark!r} could mark decimals or thousands, and no "
-                "other number tells. If it marks decimals, pass "
-                f"format=TextFormat(decimal={mark!r}). Otherwise save the file without it."
+                "other number tells. Separators of thousands are not read.",
+                {"if it marks decimals": {"decimal": mark}},
             )
-    return usual
+    return "."
 
 
 def to_floats(
@@ -94,7 +99,7 @@ def to_floats(
     cells = pc.if_else(nulls, "0", cells)
     for word, value in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(pc.ascii_lower(cells), word), value, cells)
-    if not (valid := _matches(cells, f"{_UNMARKED}|{_DECIMAL[mark]}")).all():
+    if not (valid := matches(cells, f"{UNMARKED}|{DECIMAL[mark]}")).all():
         raise BadCells(~valid)
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-")
     values = pc.cast(cells, pa.float64())
@@ -103,25 +108,7 @@ def to_floats(
     return np.where(nulls, 0, values), nulls
 
 
-def label_kinds(cells: pa.Array, stated: Collection[str]) -> set[str]:
-    """Which of "integer", "float", a decimal mark and "text" occur among cells."""
-    cells = trim(cells)
-    kinds = set()
-    patterns = {
-        "integer": "-?(?:0|[1-9][0-9]{0,17})",
-        "text": "[-+]?[0-9]+",  # Codes such as 007, and digits that a number would lose.
-        "float": _UNMARKED,
-        **_DECIMAL,
-    }
-    cells = cells.filter(~is_null(cells, stated))
-    for kind, pattern in patterns.items():
-        if (matching := _matches(cells, pattern)).any():
-            kinds.add(kind)
-            cells = cells.filter(~matching)
-    return kinds | {"text"} if len(cells) else kinds
-
-
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return _mask(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
 
 
