@@ -88,10 +88,13 @@ def _check(strip: np.ndarray, top: int, sources: list[Source]) -> None:
     if not missing.any():
         return
     rows, columns = np.flatnonzero(missing.all(1)), np.flatnonzero(missing.all(0))
-    places = [sources[0].locate(top + rows[0])] if rows.size else []
-    places += [sources[-1].locate(columns[0])] if columns.size else []
+    places = []
+    if rows.size:
+        places.append(sources[0].locate(top + rows[0]))
     # If all is NaN, either side may be the cause.
-    named = dict.fromkeys(f"{place} of {name}" for name, place in places[: 1 + missing.all()])
+    if columns.size and (not rows.size or missing.all()):
+        places.append(sources[-1].locate(columns[0]))
+    named = dict.fromkeys(f"{place} of {name}" for name, place in places)
     raise ValueError(
         f"Row {' or '.join(named)} has no valid state. Fix or drop the row, or pass --invalid nan."
     )

@@ -112,7 +112,8 @@ def encode(
         rows, batch = flat_rows(array, spec)
     if spec.out_sharding is not None and device is None:
         device, spec = placement.concrete(spec.out_sharding), spec.replace(out_sharding=None)
-    wanted, device = device, placement.for_flat_rows(device, len(batch) + 1)
+    result_device = device
+    device = placement.for_flat_rows(result_device, len(batch) + 1)
     job = prepare(spec, rows.shape[1], rows.dtype, device=device, on_host=on_host, **options)
     try:
         if on_host:
@@ -128,7 +129,7 @@ def encode(
     if len(batch) == 1:
         return states
     with job.scope():
-        return placement.unflattened(states, (*batch, job.state_size), wanted)
+        return placement.unflattened(states, (*batch, job.state_size), result_device)
 
 
 def flat_rows(array: Any, spec: Spec) -> tuple[Any, tuple[int, ...]]:
@@ -137,7 +138,9 @@ def flat_rows(array: Any, spec: Spec) -> tuple[Any, tuple[int, ...]]:
     is_column = array.ndim == 2 and array.shape[1] == 1 and spec.row_axes == 0
     rows = array if is_column else spec.as_rows(array)
     batch = tuple(rows.shape[:-1])
-    return rows if len(batch) == 1 else rows.reshape(math.prod(batch), rows.shape[-1]), batch
+    if len(batch) != 1:
+        rows = rows.reshape(math.prod(batch), rows.shape[-1])
+    return rows, batch
 
 
 def in_batch(error: InvalidRowError, batch: tuple[int, ...]) -> InvalidRowError:
@@ -178,4 +181,6 @@ def estimate_memory(
     spec = resolve(encoding, qubits)
     # Nothing is computed, so a 64-bit type needs no flag.
     with jax.enable_x64(True):
-        return (spec if dtype is None else spec.replace(dtype=dtype)).batch_bytes(rows, qubits)
+        if dtype is not None:
+            spec = spec.replace(dtype=dtype)
+        return spec.batch_bytes(rows, qubits)

@@ -79,11 +79,17 @@ def encode_source(source: Source, job: Job, device: Any) -> jax.Array:
 def located(error: InvalidRowError, source: Source, row: int) -> InvalidRowError:
     """The error, naming the file that holds a row of the source and the row's place there."""
     name, place = source.locate(row)
-    return InvalidRowError(f"{place} of {name}" if source.file_names else place, error.reason)
+    if source.file_names:
+        return InvalidRowError(f"{place} of {name}", error.reason)
+    return InvalidRowError(place, error.reason)
 
 
 def divides(count: int, device: Any) -> bool:
+    """Whether so many rows can be shared evenly among the devices."""
     if not isinstance(device, Sharding):
         return True
-    rows_each = device.shard_shape((device.num_devices,) * 2)[0]
-    return count % (device.num_devices // rows_each) == 0
+    # An array with a row and a column for each device can be split in any way.
+    devices = device.num_devices
+    rows_in_a_shard, _ = device.shard_shape((devices, devices))
+    row_shards = devices // rows_in_a_shard
+    return count % row_shards == 0

@@ -27,7 +27,8 @@ _NO_SCOPE = contextlib.nullcontext()
 class Job:
     """A checked, hashable recipe from (rows, width) to (rows, state_size).
 
-    `raises` says whether an invalid row is an error. The fields after it are a `Layout`'s.
+    `raises` says whether an invalid row is an error. The fields after it are as `Spec.layout`
+    gives them.
     """
 
     spec: Spec
@@ -60,7 +61,9 @@ class Job:
     def traced(self, rows: Any) -> tuple["Job", Sequence[Any]]:
         """The job as a key of compiled code for these rows, and that code's further arguments."""
         spec, constants = self.spec.traced(rows)
-        return self if spec is self.spec else dataclasses.replace(self, spec=spec), constants
+        if spec is self.spec:
+            return self, constants
+        return dataclasses.replace(self, spec=spec), constants
 
     def with_sharding(self, sharding: Any) -> "Job":
         """The same job with another `out_sharding`, if it has one."""
@@ -78,23 +81,31 @@ class Job:
         if placement.pieces(device, 2) == 1:
             return device
         # Only amplitude rows are as large as their states, and so worth splitting too.
-        splits = self.width == self.state_size
-        return device if splits else device.update(spec=PartitionSpec(device.spec[0]))
+        if self.width == self.state_size:
+            return device
+        return device.update(spec=PartitionSpec(device.spec[0]))
+
+    @property
+    def row_bytes(self) -> int:
+        """What one row of input takes on the device."""
+        return self.width * self.row_dtype.itemsize
 
     @functools.cached_property
     def row_counts(self) -> RowCounts:
-        row_bytes = self.state_bytes + self.width * self.row_dtype.itemsize
-        rows = self.width, self.row_dtype
-        return _row_counts(self.spec.structure(*rows), rows, _ROUNDED_BYTES // row_bytes)
+        structure = self.spec.structure(self.width, self.row_dtype)
+        largest = _ROUNDED_BYTES // (self.state_bytes + self.row_bytes)
+        return _row_counts(structure, self.width, self.row_dtype, largest)
 
     def rounded(self, count: int, device: Any) -> int:
         """How many rows to encode for a batch of `count`."""
         if self.spec.out_sharding is not None or isinstance(device, Sharding):
             return count
-        if (size := self.row_counts.choose(count)) == count:
+        padded_count = self.row_counts.choose(count)
+        if padded_count == count:
             return count
-        is_safe = self.spec.ignores_spare_rows(self.width, self.row_dtype, count, size)
-        return size if is_safe else count
+        if self.spec.ignores_spare_rows(self.width, self.row_dtype, count, padded_count):
+            return padded_count
+        return count
 
     @functools.cached_property
     def _description(self) -> str:
@@ -103,13 +114,13 @@ class Job:
 
     def require_memory(self, rows: int, device: Any, input_rows: int = 0) -> None:
         """Raises MemoryError unless the states fit, beside `input_rows` yet to be uploaded."""
-        needed = rows * self.state_bytes + input_rows * self.width * self.row_dtype.itemsize
+        needed = rows * self.state_bytes + input_rows * self.row_bytes
         what = f"{rows:,} states of {self._description}"
         if not isinstance(device, Sharding):
             memory.require(needed, device or default_device(), what)
             return
         # Any shape that divides evenly gives the share that one device holds.
-        whole = (device.num_devices,) * 2
+        whole = (device.num_devices, device.num_devices)
         try:
             share = math.prod(device.shard_shape(whole)) / math.prod(whole)
         except ValueError:
@@ -119,7 +130,8 @@ class Job:
 
 
 @functools.lru_cache(256)
-def _row_counts(_structure: Any, _rows: Any, largest: int) -> RowCounts:
+def _row_counts(_structure: Any, _width: int, _dtype: np.dtype, largest: int) -> RowCounts:
+    """One for all the jobs that share compiled code. The first arguments are the cache's key."""
     return RowCounts(largest)
 
 
@@ -168,4 +180,13 @@ def _checked(
     )
     qubits = checks.optional_qubits(num_qubits)
     layout = spec.layout(width, checks.native(input_dtype), qubits, on_host)
-    return Job(spec.replace(dtype=layout.dtype), width, invalid == "raise", *layout)
+    return Job(
+        spec=spec.replace(dtype=layout.dtype),
+        width=width,
+        raises=invalid == "raise",
+        narrowing=layout.narrowing,
+        row_dtype=layout.row_dtype,
+        state_size=layout.state_size,
+        dtype=layout.dtype,
+        state_bytes=layout.state_bytes,
+    )

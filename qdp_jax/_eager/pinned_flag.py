@@ -17,27 +17,29 @@ import numpy as np
 
 from qdp_jax._core import backends, jax_internals
 from qdp_jax._core.programs import compiled
-from qdp_jax._eager.invalid_rows import first_invalid
+from qdp_jax._eager.invalid_rows import NO_ROW, first_invalid
 from qdp_jax._eager.job import Job
 from qdp_jax._interop import tensors_out
 from qdp_jax._upload import native, slots
 
 # Starts to encode rows on its device. The flag must be taken before the states are used.
-Encoder = Callable[[jax.Array], tuple[jax.Array, "PinnedFlag"]]
-_BLANK = -2
+FlaggingEncoder = Callable[[jax.Array], tuple[jax.Array, "PinnedFlag"]]
+_BLANK = -2  # Neither a row's number nor `NO_ROW`.
 
 
 class PinnedFlag:
     """A pinned word, and a device array over it. One that is not taken is never used again."""
 
     def __init__(self, device: jax.Device) -> None:
-        library, slot, address = native.library(), slots.acquire(device), ctypes.c_void_p()
+        library = native.library()
+        slot = slots.acquire(device)
+        address = ctypes.c_void_p()
         native.check(library.qdp_pin_word(slot.address, ctypes.byref(address)))
-        place = slot.array.__dlpack_device__()  # type: ignore[attr-defined]
+        dlpack_device = slot.array.__dlpack_device__()  # type: ignore[attr-defined]
         slots.release(slot, device)
         self._word = (ctypes.c_int32 * 1).from_address(address.value or 0)
         self._free = _free[device]
-        capsule = tensors_out.placed_capsule(np.ctypeslib.as_array(self._word)[None], place)
+        capsule = tensors_out.placed_capsule(np.ctypeslib.as_array(self._word)[None], dlpack_device)
         with slots.eagerly_on(device):
             array = jax_internals.array_from_capsule(capsule, device, None)
             self.array = jax_internals.uncommitted(array)
@@ -46,18 +48,19 @@ class PinnedFlag:
     def blank(device: jax.Device) -> "PinnedFlag":
         try:
             # Deleting all of `jax.live_arrays()` is a common way to free memory.
-            while (flag := _free[device].pop()).array.is_deleted():
-                pass
+            flag = _free[device].pop()
+            while flag.array.is_deleted():
+                flag = _free[device].pop()
         except IndexError:
             flag = PinnedFlag(device)
         flag._word[0] = _BLANK
         return flag
 
     def take(self, states: Any) -> int:
-        """Waits until the call's `states` are finished. Returns the first invalid row, or -1."""
+        """Waits until the call's `states` are finished. Returns what `first_invalid` would."""
         number = self._word[0]
         if number == _BLANK:
-            number = -1 if isinstance(states, jax.core.Tracer) else self._awaited(states)
+            number = NO_ROW if isinstance(states, jax.core.Tracer) else self._awaited(states)
         self._free.append(self)
         return number
 
@@ -128,21 +131,24 @@ def encode_and_flag(job: Job, device: jax.Device, rows: jax.Array, flag: jax.Arr
     """Call it under jit, with the array of a blank `PinnedFlag`."""
     from qdp_jax.pallas_kernels.invalid_flag import MAX_SEARCHED, with_invalid_flag
 
-    states, known, target = job.spec.of_rows(rows), None, backends.device_target(device)
+    states = job.spec.of_rows(rows)
+    target = backends.device_target(device)
     assert target is not None
     if not job.raises:
-        known = jnp.int32(-1)
+        found = jnp.int32(NO_ROW)
     elif len(states) > MAX_SEARCHED:
-        known = first_invalid(False, states)
-    return with_invalid_flag(states, flag, known, target)
+        found = first_invalid(is_opaque=False, states=states)
+    else:
+        found = None  # The flag's own kernel searches.
+    return with_invalid_flag(states, flag, found, target)
 
 
-def encoder(job: Job, device: jax.Device, count: int) -> Encoder:
-    program = compiled(encode_and_flag, count, job, device)
+def encoder(job: Job, device: jax.Device, count: int) -> FlaggingEncoder:
+    call = compiled(encode_and_flag, count, job, device)
 
     def encode(rows: jax.Array) -> tuple[jax.Array, PinnedFlag]:
         flag = PinnedFlag.blank(device)
         with job.scope():
-            return program(rows, flag.array), flag
+            return call(rows, flag.array), flag
 
     return encode

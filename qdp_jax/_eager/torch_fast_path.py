@@ -9,25 +9,54 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from qdp_jax._core import memory
 from qdp_jax._core.jax_internals import array_from_capsule
 from qdp_jax._eager import pinned_flag
+from qdp_jax._eager.invalid_rows import NO_ROW
 from qdp_jax._eager.job import Job
 from qdp_jax._interop import tensors_in
 
 _MAX_REMEMBERED = 256
-# Each call's encoder and device, and the bytes that it needs.
-_remembered: dict[Any, tuple[pinned_flag.Encoder, jax.Device, int]] = {}
+
+
+class _Form(NamedTuple):
+    """All of a tensor but its address and its values."""
+
+    shape: Any
+    dtype: Any
+    gpu: int
+
+
+class Key(NamedTuple):
+    """What tells a call from others."""
+
+    form: _Form
+    x64: bool
+    encoding: str
+    num_qubits: Any
+    num_qubits_type: type  # Tells 1 from 1.0 and True.
+    dtype: Any
+    invalid: Any
+    device: Any
+
+
+class _Shortcut(NamedTuple):
+    encode: pinned_flag.FlaggingEncoder
+    device: jax.Device
+    needed_bytes: int
+
+
+_remembered: dict[Key, _Shortcut] = {}
 
 
 def key_of(
     data: Any, x64: bool, encoding: Any, num_qubits: Any, dtype: Any, invalid: Any, device: Any
-) -> Any:
-    """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
+) -> Key | None:
+    """None unless the call is on a GPU matrix, stored row by row."""
     if (
         tensors_in.is_torch(data)
         and isinstance(encoding, str)  # A function may close over values that change.
@@ -37,9 +66,8 @@ def key_of(
         and len(shape := data.shape) == 2
         and data.is_contiguous()
     ):
-        # The type tells 1 from 1.0 and True.
-        form = shape, data.dtype, data.get_device()
-        return form, x64, encoding, num_qubits, type(num_qubits), dtype, invalid, device
+        form = _Form(shape, data.dtype, data.get_device())
+        return Key(form, x64, encoding, num_qubits, type(num_qubits), dtype, invalid, device)
     return None
 
 
@@ -50,28 +78,30 @@ def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None =
     runs while the GPU does, so it must not read the states.
     """
     try:
-        encode, device, needed = _remembered[key]
+        shortcut = _remembered[key]
     except (KeyError, TypeError):  # A keyword may not be hashable.
         return None
-    address, form = tensor.data_ptr(), key[0]
+    address = tensor.data_ptr()
     # A subclass that wraps other tensors has no address.
-    is_readable = address and not address % tensors_in.ALIGNMENT
-    if not is_readable or memory.free_if_short(needed, device) is not None:
+    if address == 0 or address % tensors_in.ALIGNMENT != 0:
         return None
-    rows, stream = _view(address, form), tensors_in.torch_stream(form[2])
+    if memory.free_if_short(shortcut.needed_bytes, shortcut.device) is not None:
+        return None
+    rows = _view(address, key.form)
+    stream = tensors_in.torch_stream(key.form.gpu)
     if rows.is_deleted():
         _view.cache_clear()
         return None
     # A remembered array cannot be made to wait for the tensor, so this thread does.
     stream.synchronize()
-    states, flag = encode(rows)
+    states, flag = shortcut.encode(rows)
     try:
         if isinstance(states, jax.core.Tracer):
             return None
         result = states if wrap is None else wrap(states, stream)
     finally:
-        first_invalid = flag.take(states)
-    return result if first_invalid < 0 else None
+        invalid_row = flag.take(states)
+    return result if invalid_row == NO_ROW else None
 
 
 def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
@@ -87,15 +117,16 @@ def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
             _remembered.clear()
         encode = pinned_flag.encoder(job, rows.device, len(rows))
         with contextlib.suppress(TypeError):  # A keyword may not be hashable.
-            _remembered[key] = encode, rows.device, len(rows) * job.state_bytes
+            _remembered[key] = _Shortcut(encode, rows.device, len(rows) * job.state_bytes)
 
 
 @functools.lru_cache(_MAX_REMEMBERED)
-def _view(address: int, form: Any) -> jax.Array:
+def _view(address: int, form: _Form) -> jax.Array:
     """An array over memory that it does not own. Only a call that holds the owner may read it."""
-    torch, (shape, dtype, number) = sys.modules["torch"], form
-    size = shape.numel() * dtype.itemsize
-    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+    torch = sys.modules["torch"]
+    shape, dtype, gpu = form
+    nbytes = shape.numel() * dtype.itemsize
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 2}
     view = types.SimpleNamespace(__cuda_array_interface__=interface)
-    tensor = torch.as_tensor(view, device=f"cuda:{number}").view(dtype).view(shape)
+    tensor = torch.as_tensor(view, device=f"cuda:{gpu}").view(dtype).view(shape)
     return array_from_capsule(torch.to_dlpack(tensor), tensors_in.jax_device(tensor.device), None)
