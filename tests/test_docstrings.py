@@ -14,6 +14,8 @@ import pytest
 import qdp_jax
 from qdp_jax import compat
 
+pytestmark = pytest.mark.slow
+
 # In an editable install, `__path__` also holds the root of the checkout.
 MODULES = ["qdp_jax"] + [
     f"{package.__name__}.{module.name}"
