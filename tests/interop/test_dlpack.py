@@ -1,5 +1,8 @@
 """What holds without PyTorch or CuPy."""
 
+import os
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import qdp_jax
 from qdp_jax._core.jax_internals import array_from_capsule
+from qdp_jax._interop import tensors_in
 from tests import oracle
 from tests.interop.common import ROOT, Producer, python
 
@@ -83,13 +87,19 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 """
 
 
+def test_importing_the_drop_in_turns_preallocation_off():
+    assert python("-c", SETTING, cwd=ROOT).strip() == "None false"
+
+
 @pytest.mark.parametrize(
     ("chosen", "expected"),
     [
-        ({}, "None false"),
-        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true true"),
-        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, "None None"),
+        ({}, "false"),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, None),
     ],
 )
 def test_preallocation_is_turned_off_unless_chosen(chosen, expected):
-    assert python("-c", SETTING, cwd=ROOT, **chosen).strip() == expected
+    with mock.patch.dict(os.environ, chosen, clear=True):
+        tensors_in.share_gpu_memory.__wrapped__()
+        assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected

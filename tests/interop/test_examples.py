@@ -8,6 +8,8 @@ import pytest
 
 from tests.interop.common import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 def accuracies(example, needs, *arguments):
     if missing := [name for name in needs if not importlib.util.find_spec(name)]:

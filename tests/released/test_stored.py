@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qdp_jax
 from qdp_jax._cli import main
+from tests.interop.common import peer
 from tests.released import stored
 from tests.released.test_released import PublicUnpickler, reloaded
 
@@ -21,7 +22,9 @@ with np.load(FOLDER / "results.npz") as file:
     RESULTS = dict(file)
 NAMES = json.loads((FOLDER / "names.json").read_text())
 
-pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Trying to unpickle estimator", "ignore:jax.core.is_concrete:DeprecationWarning"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +34,7 @@ def in_the_folder(monkeypatch):
 
 def loaded(group):
     for package in stored.GROUPS[group].needs:
-        pytest.importorskip(package)
+        peer(package)
     with open(f"{group}.pickle", "rb") as file:
         return PublicUnpickler(file).load()
 
