@@ -18,12 +18,13 @@ import numpy as np
 from qdp_jax._circuits.arguments import in_order
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core import checks
-from qdp_jax._encodings.registry import EncodingLike, resolve
+from qdp_jax._encodings.registry import EncodingLike, resolve, unwrapped
 from qdp_jax._interop import tensors_in
 from qdp_jax._similarity import calls
 from qdp_jax._similarity.fidelity import fidelity_kernel
 from qdp_jax._similarity.forms import Observables
 from qdp_jax._similarity.projected import Expectations, projected_kernel
+from qdp_jax.compat.pennylane import amplitude_embedding
 
 try:
     from scipy.sparse import issparse
@@ -40,12 +41,32 @@ __all__ = ["FidelityKernel", "PauliFeatures", "ProjectedKernel"]
 
 tensors_in.share_gpu_memory()
 
-# The range in which a Gaussian process tunes a hyperparameter, as for scikit-learn's own kernels.
+# Where a Gaussian process tunes a hyperparameter by default, as for scikit-learn's own kernels.
 _BOUNDS = 1e-5, 1e5
+_DIAGONAL_ROWS = 128
 
 
-def _host(data: Any) -> np.ndarray:
-    return np.asarray(tensors_in.as_array(data.toarray() if issparse(data) else data))
+def _host(x: Any, y: Any = None) -> tuple[np.ndarray, np.ndarray | None]:
+    if y is None or y is x:
+        rows = np.asarray(tensors_in.as_array(x))
+        return rows, None if y is None else rows
+    x, y = tensors_in.as_aligned_arrays(x, y, vector_is_row=True)
+    return np.asarray(x), np.asarray(y)
+
+
+def _hyperparameter(name: str, bounds: Any, size: int = 1) -> Hyperparameter:
+    if isinstance(bounds, str):
+        is_valid = bounds == "fixed"
+    else:
+        pairs = np.asarray(bounds, float)
+        is_valid = pairs.shape in ((2,), (1, 2), (size, 2)) and bool(
+            np.all((pairs[..., 0] > 0) & (pairs[..., 0] <= pairs[..., 1]))
+        )
+    if not is_valid:
+        raise ValueError(
+            f'`{name}_bounds` must be "fixed" or (low, high), with 0 < low <= high; got {bounds!r}.'
+        )
+    return Hyperparameter(name, "numeric", bounds, size)
 
 
 def _scaled(rows: np.ndarray, scale: Any) -> np.ndarray:
@@ -77,6 +98,8 @@ class _QuantumKernel(Kernel):
     scale: Any
     num_qubits: int | None
     dtype: Any
+    # Version 0.1.0's pickles have none of their own.
+    scale_bounds: Any = _BOUNDS
 
     @abc.abstractmethod
     def _matrix(self, x: Any, y: Any, **options: Any) -> jax.Array:
@@ -87,14 +110,14 @@ class _QuantumKernel(Kernel):
 
     @property
     def hyperparameter_scale(self) -> Hyperparameter:
-        return Hyperparameter("scale", "numeric", _BOUNDS, np.size(self.scale))
+        return _hyperparameter("scale", self.scale_bounds, np.size(self.scale))
 
     def __call__(self, X: Any, Y: Any = None, eval_gradient: bool = False) -> Any:
         """The (A, B) matrix of (A, F) and (B, F) rows, or a number for two 1-D rows.
 
         With `eval_gradient`, also its (A, A, hyperparameters) derivatives in their logarithms.
         """
-        x, y = _host(X), None if Y is None else _host(Y)
+        x, y = _host(X, Y)
         matrix = self.evaluate(x, y)
         if not eval_gradient:
             return matrix[0, 0] if y is not None and x.ndim == y.ndim == 1 else matrix
@@ -105,7 +128,8 @@ class _QuantumKernel(Kernel):
 
     def evaluate(self, x_vec: Any, y_vec: Any = None) -> np.ndarray:
         """The (A, B) matrix, by the name that Qiskit calls. A 1-D argument is one row."""
-        x, y = np.atleast_2d(_host(x_vec)), None if y_vec is None else np.atleast_2d(_host(y_vec))
+        x, y = _host(x_vec, y_vec)
+        x, y = np.atleast_2d(x), None if y is None else np.atleast_2d(y)
         y = None if y is None or np.array_equal(x, y) else _scaled(y, self.scale)
         x = _scaled(x, self.scale)
         with _precision(self.dtype) as dtype:
@@ -113,15 +137,21 @@ class _QuantumKernel(Kernel):
         return self._finished(matrix, x, y)
 
     def diag(self, X: Any) -> np.ndarray:
-        """Each row's kernel with itself, which is 1 for every valid row."""
-        x = np.atleast_2d(_host(X))
+        """Each row's kernel with itself, which is 1 for every valid state."""
+        x = np.atleast_2d(_host(X)[0])
+        if resolve(self.encoding, self.num_qubits).is_opaque and len(x):
+            # A user's function need not give unit norms.
+            blocks = np.split(x, range(_DIAGONAL_ROWS, len(x), _DIAGONAL_ROWS))
+            return np.concatenate([np.diag(self.evaluate(block)) for block in blocks])
         return np.ones_like(self.evaluate(x, x[:1]), shape=len(x))
 
     def is_stationary(self) -> bool:
         return False
 
     def _slopes(self, x: np.ndarray, matrix: np.ndarray) -> list[np.ndarray]:
-        """The derivatives in the logarithms of `hyperparameters`, in their order."""
+        """The derivatives in the logarithms of the free `hyperparameters`, in their order."""
+        if self.hyperparameter_scale.fixed:
+            return []
         moved = np.eye(x.shape[1]) if np.size(self.scale) > 1 else np.ones((1, 1))
         with _precision(self.dtype) as dtype:
             kernel = functools.partial(self._matrix, y=None, dtype=dtype)
@@ -133,7 +163,9 @@ class _QuantumKernel(Kernel):
             return f"<{value.name}>" if is_circuit else getattr(value, "__name__", repr(value))
 
         values = {
-            k: v.tolist() if hasattr(v, "tolist") else v for k, v in self.get_params().items()
+            k: v.tolist() if hasattr(v, "tolist") else v
+            for k, v in self.get_params().items()
+            if not k.endswith("_bounds")
         }
         return f"{type(self).__name__}({', '.join(f'{k}={shown(v)}' for k, v in values.items())})"
 
@@ -147,7 +179,9 @@ class FidelityKernel(_QuantumKernel):
     Args:
         encoding: As for `qdp_jax.encode`, like `num_qubits`.
         scale: What rows are multiplied by before they are encoded: a number, or one for each
-            feature. A Gaussian process tunes it.
+            feature.
+        scale_bounds: The range in which a Gaussian process tunes `scale`: (low, high), such a pair
+            for each feature, or "fixed".
         shots: If given, each entry is estimated from this many shots, and the scale is fixed. The
             matrix stays symmetric with 1 on its diagonal, but may have negative eigenvalues.
         dtype: "float64", which needs no JAX flag, or "float32".
@@ -169,6 +203,7 @@ class FidelityKernel(_QuantumKernel):
         encoding: EncodingLike = "amplitude",
         *,
         scale: Any = 1.0,
+        scale_bounds: Any = _BOUNDS,
         num_qubits: int | None = None,
         shots: int | None = None,
         dtype: Any = "float64",
@@ -176,17 +211,15 @@ class FidelityKernel(_QuantumKernel):
     ) -> None:
         self.encoding, self.scale, self.num_qubits = encoding, scale, num_qubits
         self.shots, self.dtype, self.random_state = shots, dtype, random_state
+        self.scale_bounds = scale_bounds
 
     @property
     def hyperparameter_scale(self) -> Hyperparameter:
-        bounds = _BOUNDS if self.shots is None else "fixed"
-        return Hyperparameter("scale", "numeric", bounds, np.size(self.scale))
+        bounds = self.scale_bounds if self.shots is None else "fixed"
+        return _hyperparameter("scale", bounds, np.size(self.scale))
 
     def _matrix(self, x: Any, y: Any, **options: Any) -> jax.Array:
         return fidelity_kernel(x, y, encoding=self.encoding, num_qubits=self.num_qubits, **options)
-
-    def _slopes(self, x: np.ndarray, matrix: np.ndarray) -> list[np.ndarray]:
-        return super()._slopes(x, matrix) if self.shots is None else []
 
     def _finished(self, matrix: np.ndarray, x: np.ndarray, y: np.ndarray | None) -> np.ndarray:
         if self.shots is None:
@@ -206,8 +239,9 @@ class ProjectedKernel(_QuantumKernel):
     """`qdp_jax.projected_kernel` as a scikit-learn kernel, for the same uses as `FidelityKernel`.
 
     Args:
-        encoding: As for `FidelityKernel`, like `scale`, `num_qubits` and `dtype`.
-        gamma: The factor of the squared distance. A Gaussian process tunes it, and `scale`.
+        encoding: As for `FidelityKernel`, like `scale`, `scale_bounds`, `num_qubits` and `dtype`.
+        gamma: The factor of the squared distance.
+        gamma_bounds: The range in which a Gaussian process tunes `gamma`: (low, high), or "fixed".
 
     Raises:
         InvalidRowError: When it is called on a row that has no state.
@@ -219,34 +253,53 @@ class ProjectedKernel(_QuantumKernel):
          [0.159 1.   ]]
     """
 
+    # Version 0.1.0's pickles have none of their own.
+    gamma_bounds: Any = _BOUNDS
+
     def __init__(
         self,
         encoding: EncodingLike = "angle",
         *,
         scale: Any = 1.0,
+        scale_bounds: Any = _BOUNDS,
         gamma: float = 1.0,
+        gamma_bounds: Any = _BOUNDS,
         num_qubits: int | None = None,
         dtype: Any = "float64",
     ) -> None:
         self.encoding, self.scale, self.gamma = encoding, scale, gamma
+        self.scale_bounds, self.gamma_bounds = scale_bounds, gamma_bounds
         self.num_qubits, self.dtype = num_qubits, dtype
 
     @property
     def hyperparameter_gamma(self) -> Hyperparameter:
-        return Hyperparameter("gamma", "numeric", _BOUNDS)
+        return _hyperparameter("gamma", self.gamma_bounds)
 
     def _matrix(self, x: Any, y: Any, **options: Any) -> jax.Array:
         options |= {"gamma": self.gamma, "num_qubits": self.num_qubits}
         return projected_kernel(x, y, encoding=self.encoding, **options)
 
     def _slopes(self, x: np.ndarray, matrix: np.ndarray) -> list[np.ndarray]:
-        return [matrix * np.log(np.where(matrix > 0, matrix, 1)), *super()._slopes(x, matrix)]
+        slopes = super()._slopes(x, matrix)
+        if self.hyperparameter_gamma.fixed:
+            return slopes
+        return [matrix * np.log(np.where(matrix > 0, matrix, 1)), *slopes]
+
+
+def _encoder_order(encoding: EncodingLike, num_qubits: int | None) -> str:
+    """How a built-in encoder or a preset numbers its wires."""
+    # Its description is that of any other row of amplitudes, which has no wires.
+    if unwrapped(encoding)[0] is amplitude_embedding:
+        return "big"
+    return getattr(resolve(encoding, num_qubits).encoding, "order", "little")
 
 
 class PauliFeatures(TransformerMixin, BaseEstimator):
     """A transformer from rows to the expectations of observables in their states, in float64.
 
     It gives what `qdp_jax.expectation(encoding(scale * X), observables)` does, in bounded memory.
+    Wires are numbered as the encoder, preset or circuit numbers them. If a function of your own
+    returns an array, wire k is bit k of its index.
 
     Args:
         encoding: As for `FidelityKernel`, like `scale` and `num_qubits`.
@@ -267,6 +320,9 @@ class PauliFeatures(TransformerMixin, BaseEstimator):
         [[0.841 0.    0.54 ]] ['X0' 'Y0' 'Z0']
     """
 
+    # `fit` sets it. What version 0.1.0 fitted has none, and read every encoder in this order.
+    _encoder_order = "little"
+
     def __init__(
         self,
         encoding: EncodingLike = "angle",
@@ -280,6 +336,7 @@ class PauliFeatures(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Checks the options against (rows, F) data. There is nothing to learn."""
+        self._encoder_order = _encoder_order(self.encoding, self.num_qubits)
         self.n_features_out_ = self._features(self._rows(X, reset=True)[:1]).shape[1]
         return self
 
@@ -339,7 +396,7 @@ class PauliFeatures(TransformerMixin, BaseEstimator):
     def _order(self, x: np.ndarray) -> str:
         """A circuit numbers its wires itself. In an array of states, wire k is bit k."""
         if not resolve(self.encoding, self.num_qubits).is_opaque:
-            return "little"
+            return self._encoder_order
         function: Any = self.encoding
         result = jax.eval_shape(lambda rows: function(rows), x[:1])
         return result.order if isinstance(result, Circuit) else "little"

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax import _loader
-from qdp_jax._core import checks
+from qdp_jax._core import checks, tracing
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager import from_device
 from qdp_jax._eager.api import flat_rows, in_batch
 from qdp_jax._eager.job import Job, prepare
 from qdp_jax._encodings.registry import EncodingLike, resolve
+from qdp_jax._encodings.spec import Spec
 from qdp_jax._interop import tensors_in
 from qdp_jax._interop.tensors_out import to_torch
 
@@ -30,6 +31,7 @@ except ImportError:
     raise ImportError("qdp_jax.torch needs PyTorch: pip install 'qdp-jax[torch]'.") from None
 
 from qdp_jax._interop import torch_autograd
+from qdp_jax._interop.torch_autograd import numpy_dtype
 
 __all__ = ["Encoder", "Loader", "as_torch"]
 
@@ -37,13 +39,15 @@ __all__ = ["Encoder", "Loader", "as_torch"]
 def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a JAX function of arrays into a function of tensors, with autograd.
 
-    Derivatives of any order flow through it, forwards and backwards, also under `torch.func`. It is
-    compiled as by jit, so what it closes over must not change: pass such values as arguments.
+    Derivatives of any order flow through it, forwards and backwards, also under `torch.func`. Each
+    call traces it, and so sees what it closes over as that is then, but compiles it only if it
+    computes something new. `jax.jit(function)` saves the tracing, and as in JAX sees no changes.
 
     Args:
         function: From arrays to arrays, alone or in tuples, lists and dicts. Tensors and NumPy
-            arrays among its arguments are traced. Other arguments are constants, must be hashable,
-            and compile it anew when they change. A 64-bit float tensor turns on 64-bit mode for it.
+            arrays among its arguments are traced. Other arguments are constants, must be hashable.
+            A 64-bit float tensor, or any 64-bit integers, turn on 64-bit mode
+            for it. Its results are 64-bit floats only in the first case.
 
     Returns:
         The function on tensors. Its results are on the GPU if an argument is.
@@ -90,14 +94,37 @@ class _OnTensors:
                 f"An argument must be an array or hashable, got a {unhashable[0]}. Bind it with "
                 "functools.partial before `as_torch`."
             )
-        is_wide = any(
-            x.dtype in (torch.float64, torch.complex128)
-            for x in arrays
-            if isinstance(x, torch.Tensor)
-        )
-        flat = self._flattened(structure, fixed, tuple((x.shape, x.dtype) for x in arrays))
-        results = torch_autograd.apply(flat, arrays, is_wide)
+        is_wide = jax.enable_x64.value or any(map(_is_wide_float, arrays))
+        for_integers = not is_wide and any(map(_has_wide_integers, leaves))
+        array_types = tuple((x.shape, x.dtype) for x in arrays)
+        flat = self._flattened(structure, fixed, for_integers, array_types)
+        function: Any = flat
+        # As in JAX, a jitted function is known by its identity, and is not traced again.
+        if not isinstance(self._function, jax.stages.Wrapped):
+            flat = dataclasses.replace(flat)
+            with jax.enable_x64(is_wide or for_integers):
+                function = tracing.trace(flat, *map(torch_autograd.array_kind, arrays))
+        results = torch_autograd.apply(function, arrays, is_wide or for_integers)
         return jax.tree.unflatten(flat.result_structure, results)
+
+
+def _is_wide_float(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and array.dtype in (torch.float64, torch.complex128)
+
+
+def _has_wide_integers(argument: Any) -> bool:
+    if isinstance(argument, int):
+        return not -(2**31) <= argument < 2**31
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype in (torch.int64, torch.uint64)
+    is_array = isinstance(argument, np.ndarray | np.generic | jax.Array)
+    return is_array and argument.dtype in (np.int64, np.uint64)
+
+
+def _with_narrow_floats(array: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jnp.inexact) and checks.is_wide(array.dtype):
+        return checks.at_precision(array, np.dtype(np.float32))
+    return array
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,16 +134,22 @@ class _Flattened:
     function: Callable[..., Any]
     structure: Any
     fixed: tuple[tuple[type, Any] | None, ...]
+    # Whether 64-bit mode is on for the sake of integers alone.
+    keeps_floats_narrow: bool
     # Only tells instances apart, since the result's structure may depend on the arrays' types.
     array_types: Hashable
     result_structure: Any = None
 
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        remaining = iter(arrays)
+        remaining = map(self._converted, arrays)
         leaves = [next(remaining) if x is None else x[1] for x in self.fixed]
         arguments, keywords = jax.tree.unflatten(self.structure, leaves)
         results, self.result_structure = jax.tree.flatten(self.function(*arguments, **keywords))
-        return [jnp.asarray(result) for result in results]
+        return [self._converted(result) for result in results]
+
+    def _converted(self, value: Any) -> jax.Array:
+        array = jnp.asarray(value)
+        return _with_narrow_floats(array) if self.keeps_floats_narrow else array
 
 
 class Encoder(torch.nn.Module):
@@ -125,8 +158,8 @@ class Encoder(torch.nn.Module):
     Derivatives of any order flow through it, forwards and backwards, also under `torch.func`.
 
     Args:
-        encoding: As for `qdp_jax.encode`, like `num_qubits`. A function is compiled as by jit, so
-            if what it closes over changes, assign it to the module's `encoding` again.
+        encoding: As for `qdp_jax.encode`, like `num_qubits`. Each call traces a function of your
+            own, as `as_torch` does.
         dtype: The states' type. By default complex128 for 64-bit floats, and otherwise complex64.
             JAX's 64-bit mode need not be on.
         invalid: "raise" names the first row that has no state, and so waits for the GPU. "nan" and
@@ -153,7 +186,7 @@ class Encoder(torch.nn.Module):
         invalid: Literal["raise", "nan", "zero"] = "raise",
     ) -> None:
         super().__init__()
-        # Resolved once, so that a mistake shows here and a function is not compiled at each batch.
+        # Resolved once, so that a mistake shows here.
         self._spec = resolve(encoding, num_qubits)
         self.encoding, self.num_qubits, self.dtype = encoding, num_qubits, dtype
         self.invalid = checks.one_of("invalid", invalid, ("raise", "nan", "zero"))
@@ -191,8 +224,9 @@ class Encoder(torch.nn.Module):
                 "qdp_jax.encode."
             )
         torch_autograd.refuse_tracing()
+        self._spec.refresh()
         rows, batch = flat_rows(tensors_in.expanded(x), self._spec)
-        row_dtype, dtype = _numpy_dtype(rows.dtype), _numpy_dtype(self.dtype)
+        row_dtype, dtype = numpy_dtype(rows.dtype), numpy_dtype(self.dtype)
         with tensors_in.x64_scope(row_dtype, dtype):
             options = {"num_qubits": self.num_qubits, "dtype": dtype, "invalid": self.invalid}
             job = prepare(self._spec, rows.shape[1], row_dtype, on_host=False, **options)
@@ -202,12 +236,6 @@ class Encoder(torch.nn.Module):
         except InvalidRowError as error:
             raise in_batch(error, batch) from None
         return states if len(batch) == 1 else states.reshape(*batch, job.state_size)
-
-
-def _numpy_dtype(dtype: Any) -> Any:
-    if isinstance(dtype, torch.dtype):
-        return jnp.dtype(str(dtype).removeprefix("torch."))
-    return dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,6 +249,23 @@ class _States(torch_autograd.RowFunction):
     def run(self, rows: Any) -> Sequence[jax.Array]:
         with self.job.scope():
             return [from_device.encode_rows(rows, self.job)]
+
+    @property
+    def may_change(self) -> bool:
+        return self.job.spec.follows_closure
+
+    def frozen(self, rows: jax.ShapeDtypeStruct) -> tuple["_TracedStates", Sequence[Any]]:
+        spec, constants = self.job.spec.traced(rows, differentiable=True)
+        return _TracedStates(spec), constants
+
+
+@dataclasses.dataclass(frozen=True)
+class _TracedStates:
+    spec: Spec
+
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        *constants, rows = arrays
+        return [self.spec.of_rows(rows, *constants)]
 
 
 class Loader(_loader.Loader, torch.utils.data.IterableDataset):
@@ -274,7 +319,7 @@ class Loader(_loader.Loader, torch.utils.data.IterableDataset):
             labels = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(
                 force=True
             )
-        dtype = _numpy_dtype(dtype)
+        dtype = numpy_dtype(dtype)
         with tensors_in.x64_scope(dtype):
             super().__init__(
                 source, encoding, dtype=dtype, device=device, labels=labels, **keywords

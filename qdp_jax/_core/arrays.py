@@ -1,5 +1,7 @@
 """Host data as NumPy arrays of numbers. `_interop.tensors_in.as_array` sends all of it here."""
 
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import jax
@@ -24,8 +26,8 @@ def host_array(data: Any) -> np.ndarray:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"Rows must all have the same length: {error}") from None
-    if array.dtype == object and all(type(value) in (int, float) for value in array.flat):
-        # Python integers too large for int64.
+    if array.dtype == object and all(isinstance(value, Real | Decimal) for value in array.flat):
+        # Such as Python integers that are too large for int64.
         array = array.astype(np.float64)
     if np.ma.is_masked(data):
         raise ValueError("The data has masked values. Fill them first, with `.filled(value)`.")

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from qdp_jax._core.tracing import Program, value_key
+from qdp_jax._core.tracing import Trace, value_key
 
 # None of these can mix rows, so long as each result has just one axis of them.
 _SAFE = """
@@ -21,7 +21,7 @@ _SAFE = """
     logistic lt max min mul ne neg not or pow real reduce_and reduce_max reduce_min reduce_or
     reduce_prod reduce_sum rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan
-    tanh transpose unstack xor
+    tanh transpose unstack xor qdp_join qdp_split
 """.split()
 # These only run the jaxprs that they hold.
 _CALLS = """
@@ -29,8 +29,6 @@ _CALLS = """
 """.split()
 _SHAPES = "limit_indices", "new_sizes", "shape", "slice_sizes"
 _DERIVATIVE_RULES = "bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees"
-
-Trace = tuple[Program, list[Any]]
 
 
 class _NoProof(Exception):
@@ -40,9 +38,9 @@ class _NoProof(Exception):
 def ignores_spare_rows(few: Trace, many: Trace, counts: tuple[int, int]) -> bool:
     """Whether the traces, for these two `counts` of rows, agree on the rows that both have."""
     try:
-        for a, b in _pairs(few[1], many[1]):
+        for a, b in _pairs(few.constants, many.constants):
             _require(a is b or (_is_plain(a) and _is_plain(b) and _equal(*map(np.asarray, (a, b)))))
-        _compare(few[0].jaxpr, many[0].jaxpr, counts)
+        _compare(few.program.jaxpr, many.program.jaxpr, counts)
     except _NoProof:
         return False
     return True

@@ -5,9 +5,10 @@ are then one program, and the program holds on to neither.
 """
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,31 +21,51 @@ _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _FORWARD_PARAMETERS = ("call_jaxpr", "num_consts")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A hashable function of one array, followed by the constants that `trace` gave."""
+    """A hashable function from the constants that `trace` gave, and then its arguments, to a list.
 
-    key: Hashable
-    jaxpr: Jaxpr = dataclasses.field(compare=False)
-    # How many constants, at the end, are vectors of the function's scalars.
-    vectors: int = dataclasses.field(compare=False)
-
-    def __call__(self, x: jax.Array, *constants: jax.Array) -> jax.Array:
-        count = len(constants) - self.vectors
-        scalars = [scalar for vector in constants[count:] for scalar in jnp.unstack(vector)]
-        return jaxpr_as_fun(ClosedJaxpr(self.jaxpr, ()))(*constants[:count], *scalars, x)[0]
-
-
-def trace(
-    function: Callable[[Any], Any], x: jax.ShapeDtypeStruct, differentiable: bool
-) -> tuple[Program, list[Any]]:
-    """The function from one array to another, and a copy of what it closes over at present.
-
-    Custom derivatives are part of the program's key only if it is to be `differentiable`, or closes
-    over a tracer.
+    Custom derivatives count in comparisons only if it is `differentiable`.
     """
+
+    jaxpr: Jaxpr
+    # The constants are this many arrays, and then this many vectors of the function's scalars.
+    num_arrays: int
+    num_vectors: int
+    differentiable: bool
+
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        first, last = self.num_arrays, self.num_arrays + self.num_vectors
+        scalars = [scalar for vector in operands[first:last] for scalar in jnp.unstack(vector)]
+        function = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, ()))
+        return function(*operands[:first], *scalars, *operands[last:])
+
+    @functools.cached_property
+    def for_derivatives(self) -> "Program":
+        return dataclasses.replace(self, differentiable=True)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _jaxpr_key(self.jaxpr, self.differentiable), self.num_arrays, self.num_vectors
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._key == other._key)
+
+
+class Trace(NamedTuple):
+    """A function, and a copy of what it closed over when it was traced."""
+
+    program: Program
+    constants: list[Any]
+
+
+def trace(function: Callable[..., Any], *arguments: jax.ShapeDtypeStruct) -> Trace:
+    """A function of arrays as it is at present. One that closes over a tracer is differentiable."""
     # JAX remembers a trace by the function's identity, with the values that it closed over then.
-    closed = jax.make_jaxpr(lambda x: function(x))(x)
+    closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arguments)
     arrays = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     scalars: dict[np.dtype, dict[Var, Any]] = {}
 
@@ -63,9 +84,8 @@ def trace(
     jaxpr = Jaxpr([], inputs, closed.jaxpr.outvars, equations, closed.jaxpr.effects, names)
     constants = [np.array(c) if _is_on_host(c) else c for c in arrays.values()]
     constants += [np.array(list(group.values()), dtype) for dtype, group in scalars.items()]
-    differentiable |= any(isinstance(constant, jax.core.Tracer) for constant in constants)
-    key = _jaxpr_key(jaxpr, differentiable), len(arrays)
-    return Program(key, jaxpr, len(scalars)), constants
+    differentiable = any(isinstance(constant, jax.core.Tracer) for constant in constants)
+    return Trace(Program(jaxpr, len(arrays), len(scalars), differentiable), constants)
 
 
 def beside(array: Any, constants: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,9 @@ import numpy as np
 from qdp_jax._core import arrays, checks, tracing
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.programs import compiled
-from qdp_jax._core.row_independence import Trace, ignores_spare_rows
+from qdp_jax._core.row_independence import ignores_spare_rows
+from qdp_jax._core.tracing import Trace
+from qdp_jax._encodings.sources import StateSource
 from qdp_jax._encodings.spec import Layout, Spec, qubit_mismatch
 
 CHECKED_ROWS = 8
@@ -25,8 +27,7 @@ _MAX_TRACES = 32
 def states_of(function: Callable[..., Any], rows: jax.Array) -> jax.Array:
     """Calls the user's function. This is the only place where its result is taken as states."""
     states = function(rows)
-    # A `Circuit` lives a layer above, and so is known by its method.
-    if callable(getattr(states, "state", None)):
+    if isinstance(states, StateSource):
         states = states.state()
     if getattr(states, "shape", ())[:-1] != rows.shape[:-1]:
         raise ValueError(
@@ -40,7 +41,7 @@ def states_of(function: Callable[..., Any], rows: jax.Array) -> jax.Array:
 class UserFunction:
     """The function, for one call of `encode`, or for the life of one `Loader` or `Encoder`.
 
-    It is traced once for each shape, with what it closes over as that is then.
+    Until `forget_traces`, it is traced once for each shape, with what it closes over as it is then.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -51,15 +52,18 @@ class UserFunction:
         self._states = functools.partial(states_of, function)
         self._traces = functools.lru_cache(_MAX_TRACES)(functools.partial(_trace, self._states))
 
-    def trace(self, rows: jax.ShapeDtypeStruct, differentiable: bool = False) -> Trace:
+    def forget_traces(self) -> None:
+        self._traces.cache_clear()
+
+    def trace(self, rows: jax.ShapeDtypeStruct) -> Trace:
         context = jax.enable_x64.value, jax.sharding.get_abstract_mesh()
-        return self._traces(rows, differentiable, context)
+        return self._traces(rows, context)
 
     def trace_rows(self, count: int, width: int, dtype: np.dtype) -> Trace:
         return self.trace(jax.ShapeDtypeStruct((count, width), dtype))
 
-    def __call__(self, rows: jax.Array) -> jax.Array:
-        return self._states(rows)
+    def __call__(self, rows: jax.Array) -> list[jax.Array]:
+        return [self._states(rows)]
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -68,10 +72,11 @@ class UserFunction:
         return isinstance(other, UserFunction) and self._identity is other._identity
 
 
-def _trace(function: Callable[..., Any], rows: Any, differentiable: bool, _context: Any) -> Trace:
-    program, constants = tracing.trace(function, rows, differentiable)
+def _trace(function: Callable[..., Any], rows: Any, _context: Any) -> Trace:
+    program, constants = tracing.trace(function, rows)
     with jax.core.eval_context():
-        return program, [jax.device_put(c) if isinstance(c, np.ndarray) else c for c in constants]
+        constants = [jax.device_put(c) if isinstance(c, np.ndarray) else c for c in constants]
+    return Trace(program, constants)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +90,14 @@ class FunctionSpec(Spec):
     invalid: str = "nan"
     out_sharding: Any = None
 
+    @property
+    def follows_closure(self) -> bool:
+        return not self.function.is_jitted
+
+    def refresh(self) -> None:
+        if self.follows_closure:
+            self.function.forget_traces()
+
     def as_rows(self, x: Any) -> Any:
         if x.ndim == 0:
             raise ValueError("The data needs an axis of features, got a scalar. Pass [x].")
@@ -94,7 +107,7 @@ class FunctionSpec(Spec):
         self, width: int, input_dtype: np.dtype, num_qubits: int | None, on_host: bool
     ) -> Layout:
         row_dtype = jax.dtypes.canonicalize_dtype(input_dtype)
-        out = self.function.trace_rows(2, width, row_dtype)[0].jaxpr.outvars[0].aval
+        out = self.function.trace_rows(2, width, row_dtype).program.jaxpr.outvars[0].aval
         size, dtype = out.shape[1], out.dtype
         if self.dtype is not None:
             is_real = not checks.is_complex(dtype)
@@ -113,7 +126,9 @@ class FunctionSpec(Spec):
         kind = jax.typeof(rows)
         sharding = None if kind.sharding.mesh.empty else kind.sharding
         shape = jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
-        program, constants = self.function.trace(shape, differentiable)
+        program, constants = self.function.trace(shape)
+        if differentiable:
+            program = program.for_derivatives
         return self.replace(function=program), tracing.beside(rows, constants)
 
     def ignores_spare_rows(self, width: int, dtype: np.dtype, count: int, size: int) -> bool:
@@ -124,10 +139,10 @@ class FunctionSpec(Spec):
         return ignores_spare_rows(few, many, (count, size))
 
     def structure(self, width: int, dtype: np.dtype) -> Hashable:
-        return self.function.trace_rows(2, width, dtype)[0]
+        return self.function.trace_rows(2, width, dtype).program
 
     def of_rows(self, rows: jax.Array, *constants: jax.Array) -> jax.Array:
-        states = self.function(rows, *constants)
+        (states,) = self.function(*constants, rows)
         states = states if self.dtype is None else states.astype(self.dtype)
         if self.invalid == "zero":
             return jnp.where(jnp.isfinite(states).all(-1, keepdims=True), states, 0)

@@ -9,11 +9,10 @@ from typing import Any, TypeVar, cast
 import jax
 
 from qdp_jax._core import checks
-from qdp_jax._core.programs import compiled
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.function import FunctionSpec, UserFunction
 from qdp_jax._encodings.shared_docs import with_shared_docs
-from qdp_jax._encodings.spec import EncoderSpec, Spec
+from qdp_jax._encodings.spec import EncoderSpec, Spec, run_encoder
 
 EncodingLike = str | Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,7 +46,7 @@ def register_encoder(
                 and _IMMUTABLE.issuperset(map(type, (*options, *keywords.values())))
             ):
                 # Making the spec again would add a sixth to the time that a small batch takes.
-                return compiled(encode, x.shape, *options, **keywords)(x)
+                return run_encoder(encode, x, None, *options, **keywords)
             return function(*arguments, **keywords)
 
         def encode(*arguments: Any, **keywords: Any) -> Any:
@@ -70,14 +69,20 @@ def resolve(encoding: EncodingLike, num_qubits: int | None) -> Spec:
             return EncoderSpec(converted)
     if not callable(encoding):
         raise TypeError(f"`encoding` must be a name or a function, got {encoding!r}.")
-    num_qubits, function = checks.optional_qubits(num_qubits), encoding
+    num_qubits = checks.optional_qubits(num_qubits)
+    function, keywords = unwrapped(encoding)
+    if isinstance(function, types.FunctionType) and function in _registered:
+        return _registered_spec(function, keywords, num_qubits)
+    return FunctionSpec(UserFunction(encoding))
+
+
+def unwrapped(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside any partials that bind only keywords, and those keywords."""
     keywords: dict[str, Any] = {}
     while isinstance(function, functools.partial) and not function.args:
         keywords = function.keywords | keywords
         function = function.func
-    if isinstance(function, types.FunctionType) and function in _registered:
-        return _registered_spec(function, keywords, num_qubits)
-    return FunctionSpec(UserFunction(encoding))
+    return function, keywords
 
 
 @functools.lru_cache(256)

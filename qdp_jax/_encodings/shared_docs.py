@@ -22,7 +22,8 @@ out_sharding: Where the result goes. By default it follows the input's batch axe
     "errors": """\
 ValueError: For a bad option, rows of a width that makes no state, or more than 30 qubits
     on a device.
-TypeError: For data of a type that the encoding does not take, or a traced option.""",
+TypeError: For data of a type that the encoding does not take, or a traced option.
+MemoryError: Outside jit, if the states cannot fit.""",
 }
 
 

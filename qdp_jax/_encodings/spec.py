@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from qdp_jax._core import checks
+from qdp_jax._core import checks, memory
+from qdp_jax._core.arrays import default_device
 from qdp_jax._core.backends import IMPLEMENTATIONS
 from qdp_jax._core.narrowing import Narrowing, narrow
-from qdp_jax._core.programs import compiled
+from qdp_jax._core.programs import MAX_PROGRAMS, compiled
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax._interop import tensors_in
@@ -22,6 +24,7 @@ from qdp_jax.pallas_kernels.arithmetic import turns
 
 # Kernels load these types as they are, which saves a pass to convert them.
 _LOADABLE = {np.dtype(name) for name in "?bBhHiIqQefdFD"} | {np.dtype(jnp.bfloat16)}
+_SMALL_BYTES = 64 << 20
 
 
 class Layout(NamedTuple):
@@ -56,6 +59,14 @@ class Spec(abc.ABC):
     def is_opaque(self) -> bool:
         """Whether it may do anything: mix rows, move them, or leave part of a bad row finite."""
         return self.encoding is None
+
+    @property
+    def follows_closure(self) -> bool:
+        """Whether its results can change with values that a user's function closes over."""
+        return False
+
+    def refresh(self) -> None:  # noqa: B027
+        """Makes the next batch use those values as they are then."""
 
     @property
     def row_axes(self) -> int:
@@ -148,7 +159,7 @@ class EncoderSpec(Spec):
         x = x if isinstance(x, jax.Array) else self.as_array(x)
         if isinstance(x, jax.core.Tracer):
             return _encode_inline(self, x)
-        return compiled(_encode, x.shape, self)(x)
+        return run_encoder(_encode, x, self.out_sharding, self)
 
     def as_rows(self, x: Any) -> Any:
         return self.encoding.as_rows(x)
@@ -226,6 +237,33 @@ def _encode(spec: EncoderSpec, x: jax.Array) -> jax.Array:
 
 
 _encode_inline = jax.jit(_encode, static_argnums=0, inline=True)
+
+
+def run_encoder(
+    function: Callable[..., jax.Array], x: Any, out_sharding: Any, /, *static: Any, **keywords: Any
+) -> jax.Array:
+    """`function(*static, x, **keywords)`, compiled, for concrete rows whose states must fit."""
+    sharding = x.sharding if isinstance(x, jax.Array) else None
+    kind = x.shape, x.dtype, sharding, jax.enable_x64.value
+    if needed := _large_result_bytes(function, kind, *static, **keywords):
+        where = placement.concrete(out_sharding) or sharding
+        devices = where.device_set if where is not None else {default_device()}
+        for device in where.addressable_devices if where is not None else devices:
+            # No device holds less than an equal share.
+            memory.require(needed // len(devices), device, "The states")
+    return compiled(function, x.shape, *static, **keywords)(x)
+
+
+@functools.lru_cache(MAX_PROGRAMS, typed=True)
+def _large_result_bytes(
+    function: Callable[..., jax.Array], kind: tuple[Any, ...], /, *static: Any, **keywords: Any
+) -> int:
+    """The size of the states, or 0 if they are too small to be worth a look at the memory."""
+    shape, dtype, sharding, _x64 = kind
+    rows = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    states = compiled(function, shape, *static, **keywords).eval_shape(rows)
+    size = math.prod(states.shape) * states.dtype.itemsize
+    return size if size > _SMALL_BYTES else 0
 
 
 def with_angles_kept(rows: jax.Array, encoding: Encoding, state_dtype: np.dtype) -> jax.Array:

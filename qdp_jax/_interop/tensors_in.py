@@ -16,7 +16,7 @@ import numpy as np
 from qdp_jax._core import checks, forking
 from qdp_jax._core.arrays import host_array
 from qdp_jax._core.jax_internals import array_from_capsule
-from qdp_jax._readers import is_file_or_table, is_sliced, read
+from qdp_jax._interop import tables_in
 from qdp_jax.pallas_kernels.backend import lowerings
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ GPU_PLATFORMS = {2: "cuda", 10: "rocm"}
 _HOST_TYPES = {1, 3, 11}
 # XLA refuses an argument on a GPU whose address is not a multiple of this.
 ALIGNMENT = 16
+# With these attributes, the values that an HDF5 or Zarr array holds are not those that it means.
+_PACKING = ("scale_factor", "add_offset", "_FillValue")
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
@@ -69,6 +71,8 @@ def as_array(data: Any) -> Any:
     forking.refuse_child()
     if isinstance(data, jax.Array):
         return data
+    if _is_table(data):
+        return tables_in.as_named(data).array
     if not is_tensor(data):
         return _from_host(data)
     share_gpu_memory()
@@ -79,21 +83,43 @@ def as_array(data: Any) -> Any:
     return _from_producer(data)
 
 
+def as_aligned_arrays(*sets: Any, vector_is_row: bool) -> list[Any]:
+    """`as_array` of each set of rows. Tables get their columns in the order of the first's.
+
+    If a `vector_is_row`, the index of a pandas Series names its features.
+    """
+    forking.refuse_child()
+    first, *others = (
+        tables_in.as_named(data) if _is_table(data) else tables_in.Named(as_array(data))
+        for data in sets
+    )
+    if not vector_is_row and any(each.array.ndim == 1 for each in (first, *others)):
+        first = tables_in.Named(first.array)
+    return [first.array, *(tables_in.in_order_of(first, other) for other in others)]
+
+
+def _is_table(data: Any) -> bool:
+    # The first test spares small calls the second.
+    return not isinstance(data, np.ndarray | jax.Array) and tables_in.is_table(data)
+
+
 def _from_host(data: Any) -> Any:
     if isinstance(data, np.ndarray | Sequence | numbers.Number):
         try:
             return host_array(data)
         except jax.errors.TracerArrayConversionError:
             return jnp.asarray(data)
+    if packing := [name for name in _PACKING if name in getattr(data, "attrs", ())]:
+        raise ValueError(
+            f"The array has the attribute {packing[0]}, so its values need unpacking. Pass "
+            "qdp_jax.read(array), or array[...] for the values as they are stored."
+        )
+    if hasattr(data, "toarray"):
+        return host_array(data.toarray())
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
-        try:
-            return host_array(data)
-        except TypeError:
-            # NumPy makes objects of a table whose columns differ in kind, or hold lists.
-            if not is_file_or_table(data):
-                raise
-    if is_sliced(data) or (is_file_or_table(data) and not isinstance(data, os.PathLike)):
-        return read(data)
+        return host_array(data)
+    if isinstance(getattr(data, "dtype", None), np.dtype) and hasattr(data, "__getitem__"):
+        return host_array(data[:])
     raise TypeError(
         f"Unsupported data type: {type(data).__module__}.{type(data).__qualname__}. Pass a list, a "
         "NumPy, JAX, PyTorch or CuPy array, another DLPack producer, or a table. `encode` and "

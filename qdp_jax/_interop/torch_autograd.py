@@ -3,15 +3,18 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
-from qdp_jax._interop import derivatives, tensors_in
+from qdp_jax._core import memory, tracing
+from qdp_jax._interop import derivatives, tensors_in, torch_batching
 from qdp_jax._interop.tensors_out import to_torch
 
 tensors_in.share_gpu_memory()
@@ -20,6 +23,11 @@ tensors_in.share_gpu_memory()
 class RowFunction(abc.ABC):
     """A function of one (rows, width) array that treats each row alone, and has an eager form."""
 
+    @property
+    @abc.abstractmethod
+    def may_change(self) -> bool:
+        """Whether it may compute something else by the time that its derivative is asked for."""
+
     @abc.abstractmethod
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]: ...
 
@@ -27,26 +35,70 @@ class RowFunction(abc.ABC):
     def run(self, rows: Any) -> Sequence[jax.Array]:
         """The eager form, which may raise for an invalid row."""
 
+    @abc.abstractmethod
+    def frozen(self, rows: jax.ShapeDtypeStruct) -> tuple[derivatives.Function, Sequence[Any]]:
+        """What `run` has just computed, as a function of constants and then rows, and those."""
+
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
+    """`function`, of the `constants` and then the tensors.
+
+    `constants` is None for a function that is hashable by itself. Otherwise the function is a
+    trace's program, or a derivative of one.
+    """
+
     function: derivatives.Function
     is_wide: bool
+    constants: tuple[Any, ...] | None = None
 
-    def of(self, function: derivatives.Function) -> "_Call":
-        return _Call(function, self.is_wide)
+    def pullback(self, count: int, wanted: Sequence[int]) -> "_Call":
+        count, positions = self._after_constants(count, wanted)
+        function = derivatives.Pullback(self.function, count, positions, conjugates=True)
+        return dataclasses.replace(self, function=function)
 
+    def pushforward(self, count: int, moved: Sequence[int]) -> "_Call":
+        function = derivatives.Pushforward(self.function, *self._after_constants(count, moved))
+        return dataclasses.replace(self, function=function)
+
+    def mapped(self, axes: Sequence[int | None]) -> "_Call":
+        shared = [None for _ in self.constants or ()]
+        function = derivatives.Mapped(self.function, (*shared, *axes))
+        return dataclasses.replace(self, function=function)
+
+    def _after_constants(self, count: int, positions: Sequence[int]) -> tuple[int, tuple[int, ...]]:
+        first = len(self.constants or ())
+        return first + count, tuple(first + position for position in positions)
+
+    @memory.raises_memory_error
     def run(self, *arrays: Any) -> Sequence[jax.Array]:
         if isinstance(self.function, RowFunction):
             return self.function.run(*arrays)
+        if self.constants is None:
+            results = derivatives.run(self.function, *arrays)
+        else:
+            results = self._run_traced(arrays)
         # On a CPU, JAX reads the tensors in place, and they may be overwritten once this returns.
-        results = derivatives.run(self.function, *arrays)
         on_host = any(isinstance(array, np.ndarray) and array.ndim for array in arrays)
         return jax.block_until_ready(results) if on_host else results
 
+    def _run_traced(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+        constants = self.constants or ()
+        kinds = tuple(jax.typeof(array) for array in (*constants, *arrays))
+        program, more = _traced(self.function, kinds, jax.enable_x64.value)
+        anchor = next((array for array in arrays if isinstance(array, jax.Array)), None)
+        return derivatives.run(program, *tracing.beside(anchor, [*more, *constants]), *arrays)
+
+
+# A custom derivative's rule is a new object at each trace. A program that has one misses this
+# cache, but what it traces to here is compared by value, and so is not compiled again.
+@functools.lru_cache(64)
+def _traced(function: derivatives.Function, kinds: tuple[Any, ...], _x64: bool) -> tracing.Trace:
+    return tracing.trace(function, *kinds)
+
 
 def apply(
-    function: derivatives.Function, arrays: Sequence[Any], is_wide: bool
+    function: derivatives.Function | tracing.Trace, arrays: Sequence[Any], is_wide: bool
 ) -> tuple[torch.Tensor, ...]:
     """The function's results, on the GPU of any tensor that is on one, and else on the host.
 
@@ -56,7 +108,48 @@ def apply(
         is_wide: Whether it needs JAX's 64-bit mode.
     """
     refuse_tracing()
-    return _Apply.apply(_Call(function, is_wide), *map(_as_tensor, arrays))
+    # The backward pass may run on another thread, or after the caller has left 64-bit mode.
+    is_wide = is_wide or jax.enable_x64.value
+    if isinstance(function, tracing.Trace):
+        call = _Call(function.program.for_derivatives, is_wide, tuple(function.constants))
+    else:
+        call = _Call(function, is_wide)
+    return _applied(call, *map(_as_tensor, arrays))
+
+
+def _applied(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if (level := torch_batching.innermost_level(tensors)) is None:
+        return _Apply.apply(call, *tensors)
+    stacks = [torch_batching.unbatched(tensor, level) for tensor in tensors]
+    axes = [None if stack is tensor else 0 for stack, tensor in zip(stacks, tensors, strict=True)]
+    results = _mapped(call, axes, stacks)
+    return tuple(torch_batching.batched(result, level) for result in results)
+
+
+def _mapped(
+    call: _Call, axes: Sequence[Any], tensors: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    """The results for each entry along the tensors' `axes`, stacked along a new first axis."""
+    if not isinstance(call.function, RowFunction):
+        return _applied(call.mapped(axes), *tensors)
+    stack = tensors[0].movedim(axes[0], 0)
+    results = _applied(call, stack.flatten(0, 1))
+    return tuple(result.unflatten(0, stack.shape[:2]) for result in results)
+
+
+def array_kind(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type that `apply` gives the function for this tensor or array, at present."""
+    if isinstance(array, torch.Tensor):
+        array = tensors_in.expanded(array)
+    dtype = jax.dtypes.canonicalize_dtype(numpy_dtype(array.dtype))
+    return jax.ShapeDtypeStruct(tuple(array.shape), dtype)
+
+
+def numpy_dtype(dtype: Any) -> Any:
+    """One of PyTorch's types as NumPy's. Anything else comes back as it is."""
+    if isinstance(dtype, torch.dtype):
+        return jnp.dtype(str(dtype).removeprefix("torch."))
+    return dtype
 
 
 def refuse_tracing() -> None:
@@ -95,7 +188,12 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.call, *tensors = inputs
+        call, *tensors = inputs
+        if isinstance(call.function, RowFunction) and call.function.may_change:
+            with jax.enable_x64(call.is_wide):
+                function, constants = call.function.frozen(array_kind(tensors[0]))
+            call = _Call(function, call.is_wide, tuple(constants))
+        ctx.call = call
         ctx.inexact = list(map(_is_inexact, output))
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
@@ -104,9 +202,8 @@ class _Apply(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         inputs = ctx.saved_tensors
         wanted = tuple(k for k, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
-        pullback = derivatives.Pullback(ctx.call.function, len(inputs), wanted, conjugates=True)
         given = [x for x, inexact in zip(gradients, ctx.inexact, strict=True) if inexact]
-        results = _Apply.apply(ctx.call.of(pullback), *inputs, *given)
+        results = _applied(ctx.call.pullback(len(inputs), wanted), *inputs, *given)
         found = {k: result.to(inputs[k].device) for k, result in zip(wanted, results, strict=True)}
         return None, *map(found.get, range(len(inputs)))
 
@@ -114,16 +211,10 @@ class _Apply(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         inputs = ctx.saved_tensors
         moved = tuple(k for k, x in enumerate(tangents) if x is not None and _is_inexact(x))
-        pushforward = derivatives.Pushforward(ctx.call.function, len(inputs), moved)
         given = [tangents[k] for k in moved]
-        results = iter(_Apply.apply(ctx.call.of(pushforward), *inputs, *given))
+        results = iter(_applied(ctx.call.pushforward(len(inputs), moved), *inputs, *given))
         return tuple(next(results) if inexact else None for inexact in ctx.inexact)
 
     @staticmethod
     def vmap(info: Any, axes: Any, call: _Call, *tensors: torch.Tensor) -> Any:
-        if isinstance(call.function, RowFunction):
-            stack = tensors[0].movedim(axes[1], 0)
-            results = _Apply.apply(call, stack.flatten(0, 1))
-            return tuple(result.unflatten(0, stack.shape[:2]) for result in results), 0
-        mapped = derivatives.Mapped(call.function, tuple(axes[1:]))
-        return _Apply.apply(call.of(mapped), *tensors), 0
+        return _mapped(call, axes[1:], tensors), 0

@@ -34,8 +34,9 @@ class BatchEncoder:
 
     Attributes:
         own_rows: By the size of a batch, the rows of it that this process holds.
-        has_collectives: Whether `start` makes devices work together. That can deadlock with the
-            caller's own collectives, unless one thread starts them all.
+        has_collectives: Whether the consumer must `start` each batch itself, when it wants it.
+            Devices that work together can deadlock with its own collectives unless one thread
+            starts them all, and it may change what a user's function closes over.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class BatchEncoder:
         self._source = source
         # Processes agree on whether a row is invalid, so that none is left waiting for the others.
         agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
-        self.has_collectives = agrees or job.spec.out_sharding is not None
+        self.has_collectives = (
+            agrees or job.spec.out_sharding is not None or job.spec.follows_closure
+        )
         self._targets, self.own_rows = {}, {}
         for size in sizes:
             sized, where = self._targets[size] = _target(size, job, device)
@@ -63,6 +66,7 @@ class BatchEncoder:
     def start(self, group: Group) -> Started:
         _, size, blocks = group
         job, device = self._targets[size]
+        job.spec.refresh()
         with jax.enable_x64(self._x64), jax.default_device(self._default_device):
             if self._group_size > 1 and size == max(self._targets):
                 return Started(group, small_batches.start(group, self._group_size, job, device))

@@ -29,6 +29,8 @@ from qdp_jax._similarity.forms import Form
 
 # Spare rows cost a whole row or column of the matrix each.
 _LARGEST_ROUNDED = 512
+# How far rounding may move a state between two batch sizes, in a function that works in bfloat16.
+_MIXING_TOLERANCE = 0.05
 
 
 class Quantity(abc.ABC):
@@ -58,8 +60,11 @@ class _Options(NamedTuple):
     dtype: np.dtype | None
     memory_limit: int
     finds_invalid: bool
+    # Where it runs at once, or None if it is traced or sharded.
+    device: jax.Device | None
 
 
+@memory.raises_memory_error
 def compute(
     quantity: Quantity,
     x: Any,
@@ -77,7 +82,7 @@ def compute(
     if memory_limit is None:
         memory_limit = memory.capacity(default_device()) // 4
     given = [x] if y is None or y is x else [x, y]
-    data = [tensors_in.as_array(rows) for rows in given]
+    data = tensors_in.as_aligned_arrays(*given, vector_is_row=False)
     _check_shapes(data, spec)
     on_host = [isinstance(rows, np.ndarray) for rows in data]
     options = _Options(
@@ -87,6 +92,7 @@ def compute(
         checks.whole_number("memory_limit", memory_limit, 1),
         # Looking waits for the device, which rows that are already there are spared.
         invalid == "raise" or any(on_host),
+        _device(data),
     )
     if quantity.is_pairwise:
         _require_memory(data, spec, dtype)
@@ -126,17 +132,33 @@ def _check_shapes(data: list[Any], spec: Spec) -> None:
         raise ValueError(f"`x` and `y` must have rows of one width, got {x.shape} and {y.shape}.")
 
 
+def _device(data: list[Any]) -> jax.Device | None:
+    if not all(map(is_on_one_device, data)):
+        return None
+    return next((x.device for x in data if isinstance(x, jax.Array)), default_device())
+
+
 def _require_memory(data: list[Any], spec: Spec, dtype: Any) -> None:
-    if all(map(is_on_one_device, data)):
-        device = next((x.device for x in data if isinstance(x, jax.Array)), default_device())
-        size = jnp.finfo(_precision(spec, dtype, data[0].dtype)).dtype.itemsize
+    if any(isinstance(rows, jax.core.Tracer) for rows in data):
+        return
+    x, y = data[0], data[-1]
+    size = jnp.finfo(_precision(spec, dtype, x.dtype)).dtype.itemsize
+    if (device := _device(data)) is not None:
         # A symmetric matrix is mirrored into a second one.
-        needed = len(data[0]) * len(data[-1]) * size * (3 - len(data))
+        copies = 2 if len(data) == 1 else 1
+        devices, needed = [device], len(x) * len(y) * size * copies
+    else:
+        sharding = next(rows.sharding for rows in data if not is_on_one_device(rows))
+        devices, needed = (
+            sharding.addressable_devices,
+            len(x) * len(y) * size // sharding.num_devices,
+        )
+    for device in devices:
         if (free := memory.free_if_short(needed, device)) is not None:
             raise MemoryError(
-                f"A {len(data[0]):,} by {len(data[-1]):,} matrix needs {needed:,} bytes on "
-                f"{device}, and {free:,} are free. Compute it in strips of `x` against all of `y`, "
-                "as `qdp-jax kernel` does."
+                f"A {len(x):,} by {len(y):,} matrix needs {needed:,} bytes on {device}, and "
+                f"{free:,} are free. Compute it in strips of `x` against all of `y`, as "
+                "`qdp-jax kernel` does."
             )
 
 
@@ -149,7 +171,7 @@ def _report(first_invalid: Sequence[Any], data: list[Any], spec: Spec, invalid: 
             warnings.warn(
                 f"Row {row} of `{name}` has no valid state, so its entries are NaN: {reason}.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
             return
 
@@ -182,8 +204,11 @@ def _launch(
     shapes = tuple(rows.shape for rows in data)
     matrix, first_invalid = compiled(_result, shapes, traced, options)(data, constants, parameters)
     if spec.is_opaque and is_on_one_device(matrix) and counts[0]:
-        first = resized(data[0], CHECKED_ROWS).astype(row.dtype)
-        spec.check_states(compiled(_one_by_one, first.shape, traced)(first, *constants))
+        longest = data[counts.index(max(counts))]
+        first = resized(longest, CHECKED_ROWS).astype(row.dtype)
+        states = compiled(_one_by_one, first.shape, traced)(first, *constants)
+        _refuse_mixing(spec, first, states)
+        spec.check_states(states)
     columns = counts[-1] if options.quantity.is_pairwise else matrix.shape[1]
     return resized(matrix, counts[0], columns), first_invalid
 
@@ -195,6 +220,27 @@ def _row_counts(_encoding: Any, _row_shape: Any, sides: int) -> list[RowCounts]:
 
 def _one_by_one(spec: Spec, rows: jax.Array, *constants: Any) -> jax.Array:
     return jax.vmap(lambda row: spec.of_rows(row[None], *constants)[0])(rows)
+
+
+def _refuse_mixing(spec: Spec, rows: Any, one_by_one: jax.Array) -> None:
+    """A kernel gives a function one row at a time, so a mean over rows would be the row itself."""
+    traced, constants = spec.traced(rows)
+    found = compiled(_largest_change, rows.shape, traced)(rows, one_by_one, *constants)
+    if found > _MIXING_TOLERANCE:
+        raise ValueError(
+            "`encoding` must treat each row by itself, but it gives a row another state alone than "
+            "among others. Work out any mean, maximum or random numbers over the rows beforehand."
+        )
+
+
+def _largest_change(spec: Spec, rows: jax.Array, alone: jax.Array, *constants: Any) -> jax.Array:
+    """The greatest distance between a row's two states, in units of their norms."""
+    together = spec.of_rows(rows, *constants)
+    real = np.dtype(np.float32)
+    a, b = checks.at_precision(alone, real), checks.at_precision(together, real)
+    change = jnp.linalg.norm(a - b, axis=1) / jnp.linalg.norm(b, axis=1)
+    # An invalid row is reported as such.
+    return jnp.where(jnp.isfinite(change), change, 0).max()
 
 
 def _result(
@@ -212,7 +258,7 @@ def _result(
 def _matrix(
     spec: Spec, options: _Options, data: list[jax.Array], constants: list[Any]
 ) -> jax.Array:
-    quantity, num_qubits, dtype, limit, _ = options
+    quantity, num_qubits, dtype = options.quantity, options.num_qubits, options.dtype
     x, y = (spec.as_rows(a) if a.ndim == 1 + spec.row_axes else a for a in (data[0], data[-1]))
     common = _common_dtype(x, y)
     # Built-in encodings read each side in its own type, which a common one could round.
@@ -242,4 +288,11 @@ def _matrix(
             f"`num_qubits` is {num_qubits}, but the encoding makes {form.qubits} qubits from rows "
             f"of {x.shape[1]} values. Leave it out, or change the rows."
         )
+    limit = options.memory_limit
+    if options.device is not None:
+        # Tiles are sized once, as this is compiled. The result needs room beside them.
+        columns = len(y) if quantity.is_pairwise else 1
+        result_bytes = len(x) * columns * form.real.itemsize
+        if (free := memory.free_if_short(limit + result_bytes, options.device)) is not None:
+            limit = max(1, min(limit, (free - result_bytes) // 2))
     return quantity.matrix(form, limit, len(data) == 1, *varying_alike(x, y, *constants))

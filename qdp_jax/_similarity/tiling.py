@@ -153,7 +153,7 @@ def _marked(features: jax.Array, valid: jax.Array) -> jax.Array:
 def _too_small(what: str, form: Form, values: int, limit: int) -> MemoryError:
     return MemoryError(
         f"{what} {form.qubits}-qubit states needs {values * form.real.itemsize:,} bytes, and "
-        f"`memory_limit` is {limit:,}. Raise it."
+        f"`memory_limit`, or else the free memory, allows {limit:,}. Raise it, or use fewer qubits."
     )
 
 

@@ -72,6 +72,19 @@ def test_an_array_that_is_changed_in_place_counts(entry, dtype):
         entry(function, weights.item())
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_loader_encodes_each_batch_with_the_values_of_the_moment(prefetch, compilations):
+    scale = np.ones((1, 1))
+    loader = qdp_jax.Loader(X, scaling(scale), batch_size=1, prefetch=prefetch)
+    next(iter(loader))
+    compilations.clear()
+    for _epoch in range(2):
+        for row, states in zip(X, loader, strict=True):
+            assert oracle.error(states, oracle.angle(scale * row)) < 5e-6
+            scale *= 0.75
+    assert not compilations
+
+
 @each_entry
 def test_nothing_that_a_function_closes_over_is_kept(entry):
     compiled.cache_clear()
@@ -160,8 +173,15 @@ def test_row_counts_share_a_functions_code_unless_it_mixes_rows(compilations):
     assert len(compilations) <= (jax.default_backend() != "cpu")
 
 
-def program(function, differentiable=False):
-    return tracing.trace(function, jax.ShapeDtypeStruct((2, 2), np.float32), differentiable)[0]
+@pytest.mark.parametrize("kernel", [qdp_jax.fidelity_kernel, qdp_jax.projected_kernel])
+def test_a_kernel_refuses_a_function_that_mixes_rows(kernel):
+    for sets in ([X], [X[:1], X]):
+        with pytest.raises(ValueError, match="each row by itself"):
+            kernel(*sets, encoding=lambda rows: qdp_jax.angle(rows - rows.mean(0)[None]))
+
+
+def program(function):
+    return tracing.trace(function, jax.ShapeDtypeStruct((2, 2), np.float32)).program
 
 
 def looped(value):
@@ -187,7 +207,7 @@ def jitted(value):
 def test_different_computations_are_different_programs(make, first, second):
     assert program(make(first)) == program(make(first))
     (a, constants), (b, others) = (
-        tracing.trace(make(value), jax.ShapeDtypeStruct((2, 2), np.float32), False)
+        tracing.trace(make(value), jax.ShapeDtypeStruct((2, 2), np.float32))
         for value in (first, second)
     )
     # Some versions of JAX lift more values out of inner functions than others.

@@ -120,15 +120,24 @@ def test_too_little_address_space_is_a_memory_error():
         jax.config.update("jax_platforms", "cpu")
         qdp_jax.encode(np.ones((32, 2)), encoding="angle")
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, -1))
-        for foreseen in (True, False):
+        x = np.ones((32, 24), np.float32)
+
+        def attempt(function, *arguments, **keywords):
             try:
-                qdp_jax.encode(np.ones((32, 24)), encoding="angle")
+                print(function(*arguments, **keywords).shape)
             except MemoryError as error:
                 print(error)
-            qdp_jax._core.memory.free_bytes = lambda device: None
+
+        attempt(qdp_jax.encode, x, encoding="angle")
+        attempt(qdp_jax.angle, x)
+        attempt(qdp_jax.angle, jax.device_put(x))
+        attempt(qdp_jax.fidelity_kernel, np.ones((1, 351)), encoding="iqp", memory_limit=1 << 40)
+        qdp_jax._core.memory.free_bytes = lambda device: None
+        attempt(qdp_jax.encode, x, encoding="angle")
     """)
-    foreseen, unforeseen = output.splitlines()
-    assert "are free" in foreseen
+    *foreseen, kernel, unforeseen = output.splitlines()
+    assert ["are free" in line for line in foreseen] == [True] * 3
+    assert "One pair of 26-qubit states" in kernel
     assert "RESOURCE_EXHAUSTED" in unforeseen
 
 

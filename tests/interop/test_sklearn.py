@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.base import clone
@@ -17,7 +18,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, SVR
 
 import qdp_jax
-from qdp_jax.compat.qiskit import zz_feature_map
+from qdp_jax.compat import pennylane
+from qdp_jax.compat.qiskit import raw_feature_vector, zz_feature_map
 from qdp_jax.sklearn import FidelityKernel, PauliFeatures, ProjectedKernel
 from tests import oracle
 from tests.interop.common import peer
@@ -97,6 +99,43 @@ def test_gradients_in_the_hyperparameters(kernel, matrix, scale):
     close(slopes, np.stack(moved, -1) / 2e-6, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("bounds", "free"),
+    [({"scale_bounds": "fixed"}, [0]), ({"gamma_bounds": "fixed"}, [1])],
+)
+def test_a_fixed_hyperparameter_has_no_slope(bounds, free):
+    both, one = (ProjectedKernel(scale=0.7, gamma=0.5, **each) for each in ({}, bounds))
+    close(clone(one).theta, both.theta[free])
+    close(one(X, eval_gradient=True)[1], both(X, eval_gradient=True)[1][..., free])
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_gaussian_process_keeps_to_the_bounds():
+    kernel = ProjectedKernel(scale=0.7, scale_bounds="fixed", gamma=20, gamma_bounds=(10, 30))
+    fitted = GaussianProcessRegressor(kernel, alpha=1e-3).fit(X, X[:, 0]).kernel_
+    assert (fitted.scale, fitted.gamma) == (0.7, pytest.approx(10))
+    each = [(1, 2), (3, 4)]
+    close(FidelityKernel(scale=[1, 3], scale_bounds=each).bounds, np.log(each))
+    for wrong in ("fix", (0, 1), (2, 1), (1, 2, 3)):
+        with pytest.raises(ValueError, match="`scale_bounds` must be"):
+            GaussianProcessRegressor(FidelityKernel(scale_bounds=wrong)).fit(X, TARGET)
+
+
+@each_kernel
+def test_frames_are_matched_by_name(kernel, matrix):
+    old, new = (pd.DataFrame(rows, columns=["a", "b"]) for rows in (X, NEW))
+    close(kernel(old, new[["b", "a"]]), matrix(X, NEW))
+    close(kernel.evaluate(old, old[["b", "a"]]), matrix(X, X))
+    close(kernel(old.iloc[0], new[["b", "a"]].iloc[1]), matrix(X, NEW)[0, 1])
+    machine = SVC(kernel=kernel).fit(old, LABELS)
+    close(machine.decision_function(new[["b", "a"]]), machine.decision_function(new))
+
+
+@pytest.mark.filterwarnings("ignore:The results of `encoding` are not states")
+def test_the_diagonal_is_the_matrixs():
+    close(FidelityKernel(lambda rows: rows).diag(X), np.square(X).sum(1) ** 2)
+
+
 # On some CPUs the line search stalls on rounding at the optimum, also with a NumPy kernel.
 @pytest.mark.filterwarnings("ignore:lbfgs failed to converge")
 def test_a_gaussian_process_finds_the_scale():
@@ -156,6 +195,29 @@ def test_bloch_coordinates(encoding, states):
     expected = oracle.bloch_vectors(states(0.5 * x)).reshape(5, -1)
     close(features.transform(x), expected)
     assert [*features.get_feature_names_out()[:4]] == ["X0", "Y0", "Z0", "X1"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [
+        (pennylane.angle_embedding, [0, np.pi]),
+        (functools.partial(pennylane.basis_embedding, num_qubits=2), [0, 1]),
+        (pennylane.amplitude_embedding, [0, 1, 0, 0]),
+        (functools.partial(pennylane.amplitude_embedding, pad_with=0), [0, 1, 0]),
+        (raw_feature_vector, [0, 0, 1, 0]),
+        (functools.partial(qdp_jax.angle, order="big"), [0, np.pi / 2]),
+    ],
+)
+def test_wires_are_numbered_as_the_encoding_numbers_them(encoding, row):
+    """Each row leaves wire 0 alone, and flips wire 1."""
+    close(PauliFeatures(encoding, observables=["Z0", "Z1"]).fit_transform([row]), [[1, -1]])
+    close(PauliFeatures(encoding).fit_transform([row]), [[0, 0, 1, 0, 0, -1]])
+
+
+def test_the_iqp_presets_wires_are_pennylanes():
+    a, b = X[0]
+    features = PauliFeatures(pennylane.iqp_embedding).fit_transform(X[:1])
+    close(features[0, [0, 3]], np.cos([a, b]) * np.cos(a * b))
 
 
 def test_observables_in_a_pipeline():

@@ -120,6 +120,24 @@ def test_mistakes():
         states.abs().sum().backward()
 
 
+@each_place
+def test_closed_over_values_are_those_of_the_call(place):
+    x, scale = random((2, 1), place), np.ones((1, 1))
+    encoder = Encoder(lambda rows: qdp_jax.angle(scale * rows))
+    for value in (1.0, 2.0):
+        found, expected = encoder(x)[:, :1].real, torch.cos(value * x)
+        scale *= 2
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("encoding", ["angle", lambda rows: qdp_jax.angle(rows)])
+def test_a_vectorised_jacobian(encoding):
+    x, encoder = random((1,)), Encoder(encoding)
+    found = torch.autograd.functional.jacobian(lambda x: encoder(x).real, x, vectorize=True)
+    torch.testing.assert_close(found, torch.stack([-x.sin(), x.cos()]))
+
+
 def test_options_can_be_assigned():
     x, scales = random((2, 2)).detach(), [1.0]
     encoder = Encoder("amplitude")

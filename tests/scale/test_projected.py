@@ -168,6 +168,16 @@ def test_a_matrix_that_cannot_fit(kernel):
         kernel(np.ones((2_000_000, 1), np.float32), encoding="angle")
 
 
+def test_sharded_states_and_matrices_that_cannot_fit():
+    rows = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d"))
+    with pytest.raises(MemoryError, match="4,000,000 by 4,000,000"):
+        fidelity_kernel(jax.device_put(np.ones((4_000_000, 1), np.float32), rows))
+    x = np.ones((8_000, 30), np.float32)
+    for given, where in [(jax.device_put(x, rows), None), (x, rows)]:
+        with pytest.raises(MemoryError, match=f"need {1_000 << 33:,} bytes"):
+            qdp_jax.angle(given, out_sharding=where)
+
+
 def test_frames_and_tensors():
     expected = [[1, 0.64], [0.64, 1]]
     frame = pytest.importorskip("pandas").DataFrame({"a": [0.75, 0.0], "b": [True, True]})
