@@ -39,13 +39,19 @@ def folder() -> pathlib.Path:
 def compiled(request: compiler.Request) -> compiler.Compiled:
     """The kernel from the cache, or newly compiled if it is missing or damaged there."""
     path = folder() / f"{_key(request)}{_SUFFIX}"
+    kernel = _read(path)
+    if kernel is None:
+        kernel = compiler.compile_kernel(request)
+        _keep(path, zlib.compress(kernel.shared_bytes.to_bytes(4) + kernel.code))
+    return kernel
+
+
+def _read(path: pathlib.Path) -> compiler.Compiled | None:
     try:
         # zlib's checksum shows any damage.
         content = zlib.decompress(path.read_bytes())
     except (OSError, zlib.error):
-        kernel = compiler.compile_kernel(request)
-        _keep(path, zlib.compress(kernel.shared_bytes.to_bytes(4) + kernel.code))
-        return kernel
+        return None
     with contextlib.suppress(OSError):
         os.utime(path)
     return compiler.Compiled(content[4:], int.from_bytes(content[:4]))

@@ -41,7 +41,8 @@ class Target:
     @property
     def tensor_memory_columns(self) -> int:
         """The size of the memory in which Blackwell's server cards keep large dots, or else 0."""
-        return 512 if 100 <= self.capability < 120 else 0
+        is_desktop_blackwell = 120 <= self.capability < 130
+        return 512 if self.capability >= 100 and not is_desktop_blackwell else 0
 
     @property
     def is_large(self) -> bool:

@@ -3,12 +3,14 @@
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax.pallas_kernels.backend import tickets
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import step_kernel
 from tests.circuits import oracle
@@ -68,6 +70,15 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(step_kernel, "_GROUP_BYTES", 1 << 18)
     monkeypatch.setattr(step_kernel, "_MOST_JOINED_BYTES", 1 << 16)
     monkeypatch.setattr(step_kernel, "_MOST_JOINED_SLOTS", 8)
+    step_kernel._launch.clear_cache()
+    yield
+    step_kernel._launch.clear_cache()
+
+
+def test_a_small_cache_makes_small_batches_read_ahead(small_cache):
+    kernels = compiling.printed_kernels("sm_90", *training(14, 5))
+    reading_ahead = {kernel.name for kernel in kernels if "prefetch" in kernel.source}
+    assert reading_ahead == {"qdp_circuit", "qdp_circuit_backward"}
 
 
 @pytest.mark.parametrize(
@@ -83,8 +94,8 @@ def test_addresses(qubits, rows, real, x64, small_cache):
 @pytest.mark.parametrize(
     ("gpu", "qubits", "rows", "real"),
     [
-        *((gpu, 13, 9, np.float32) for gpu in compiling.GPUS),
-        *((gpu, 9, 3, np.float64) for gpu in compiling.GPUS),
+        *((gpu, 13, 9, np.float32) for gpu in compiling.FAMILIES),
+        *((gpu, 9, 3, np.float64) for gpu in compiling.FAMILIES),
         ("sm_90", 4, 3, np.float32),
         ("gfx942", 4, 3, np.float32),
     ],
@@ -120,7 +131,9 @@ def test_gradients_from_the_printed_source():
 
 def test_gradients_of_rows_in_groups(small_cache):
     function, angles = training(13, 3, 3, implementation="interpret")
-    assert_gradients_agree(jax.jit(function)(angles), 13, 3, 3)
+    with mock.patch.object(tickets, "draw", wraps=tickets.draw) as draw:
+        assert_gradients_agree(jax.jit(function)(angles), 13, 3, 3)
+    assert draw.called
 
 
 @pytest.mark.gpu

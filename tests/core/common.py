@@ -14,6 +14,20 @@ each_kernel_mode = pytest.mark.parametrize("implementation", ["interpret", ON_GP
 each_sharding_mode = pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 
 
+def each_case(names, cases, *, not_interpreted=()):
+    """Parametrises `names` and `implementation`.
+
+    An interpreted kernel takes seconds to compile, so a tile that another test interprets is listed
+    as `not_interpreted`, and runs only in plain XLA and on a GPU.
+    """
+    on_cpu = [(*case, "xla") for case in (*cases, *not_interpreted)]
+    on_cpu += [(*case, "interpret") for case in cases]
+    on_gpu = [
+        pytest.param(*case, "pallas", marks=pytest.mark.gpu) for case in (*cases, *not_interpreted)
+    ]
+    return pytest.mark.parametrize((*names, "implementation"), on_cpu + on_gpu)
+
+
 def encoder(name, qubits, **options):
     """An encoding by name, as a function of the data alone."""
     sized = {"num_qubits": qubits} if name in ("amplitude", "basis") else {}

@@ -12,22 +12,25 @@ from hypothesis import strategies as st
 import qdp_jax
 from qdp_jax.compat import qiskit
 from tests import oracle
-from tests.core.common import each_implementation, encoder
+from tests.core.common import each_case, each_implementation, encoder
 
 SINGLE, DOUBLE = 5e-6, 1e-12
+
+
 # One size for each way in which a family's kernel cuts up its work.
-SIZES = {
-    "amplitude": (1, 5, 12, 15),
-    "angle": (1, 5, 15),
-    "basis": (1, 5, 15),
-    "phase": (2, 9),
-    "iqp_z": (3, 14),
-    "iqp": (1, 4, 9, 12, 14, 17),
-}
-
-
-@each_implementation
-@pytest.mark.parametrize(("name", "qubits"), [(e, n) for e in SIZES for n in SIZES[e]])
+@each_case(
+    ("name", "qubits"),
+    [
+        *(("amplitude", qubits) for qubits in (1, 5, 12, 15)),
+        *(("basis", qubits) for qubits in (1, 5, 15)),
+        *(("angle", qubits) for qubits in (1, 5)),
+        ("phase", 9),
+        ("iqp_z", 3),
+        ("iqp_z", 14),
+        ("iqp", 9),
+    ],
+    not_interpreted=[("angle", 15), ("phase", 2), *(("iqp", n) for n in (1, 4, 12, 14, 17))],
+)
 def test_complex64_with_large_parameters(name, qubits, implementation):
     x = oracle.sample(name, qubits, (3 if qubits > 9 else 131,), size=1000)
     states = encoder(name, qubits, implementation=implementation)(x)
@@ -35,8 +38,7 @@ def test_complex64_with_large_parameters(name, qubits, implementation):
     assert oracle.error(states, oracle.state(name, x, qubits)) < SINGLE
 
 
-@each_implementation
-@pytest.mark.parametrize(
+@each_case(
     ("name", "qubits"), [("amplitude", 13), ("basis", 4), ("phase", 7), ("iqp", 7), ("iqp", 13)]
 )
 def test_complex128(name, qubits, implementation, x64):
@@ -49,10 +51,10 @@ def test_complex128(name, qubits, implementation, x64):
 @each_implementation
 @pytest.mark.parametrize("name", ["amplitude", "angle", "iqp"])
 def test_float64_input_keeps_its_accuracy_in_complex64(name, implementation, x64):
-    x = oracle.sample(name, 5, (3,), size=1e200, dtype=np.float64)
-    states = encoder(name, 5, dtype="complex64", implementation=implementation)(x)
+    x = oracle.sample(name, 3, (3,), size=1e200, dtype=np.float64)
+    states = encoder(name, 3, dtype="complex64", implementation=implementation)(x)
     assert states.dtype == np.complex64
-    assert oracle.error(states, oracle.state(name, x, 5)) < SINGLE
+    assert oracle.error(states, oracle.state(name, x, 3)) < SINGLE
 
 
 @each_implementation
@@ -65,8 +67,9 @@ def test_real_states(name, dtype, bound, implementation, x64):
     assert oracle.error(states, oracle.state(name, x, 6)) < bound
 
 
-@each_implementation
-@pytest.mark.parametrize(("name", "qubits"), [("angle", 5), ("phase", 4), ("iqp_z", 4), ("iqp", 7)])
+@each_case(
+    ("name", "qubits"), [("angle", 5)], not_interpreted=[("phase", 4), ("iqp_z", 4), ("iqp", 7)]
+)
 def test_big_order(name, qubits, implementation):
     x = oracle.sample(name, qubits, (2,))
     states = encoder(name, qubits, order="big", implementation=implementation)(x)
@@ -95,14 +98,15 @@ def test_amplitude_pads(width, qubits, is_complex, implementation):
 
 
 @each_implementation
-@pytest.mark.parametrize(
-    "dtype", ["bool", "uint8", "int16", "uint32", "float16", "bfloat16", "float8_e4m3fn"]
-)
-def test_narrow_types_are_widened_first(dtype, implementation):
-    x = jnp.asarray(np.array([[200, 100, 0], [7, 0, 96]])).astype(dtype)
-    for name in ("amplitude", "angle"):
-        states = encoder(name, 3, implementation=implementation)(x)
-        assert oracle.error(states, oracle.state(name, x.astype("float32"), 3)) < SINGLE
+@pytest.mark.parametrize("name", ["amplitude", "angle"])
+def test_narrow_types_are_widened_first(name, implementation):
+    dtypes = ["bool", "uint8", "int16", "uint32", "float16", "bfloat16", "float8_e4m3fn"]
+    inputs = {dtype: np.array([[200, 100, 0], [7, 0, 96]]).astype(dtype) for dtype in dtypes}
+    function = encoder(name, 3, implementation=implementation)
+    states = jax.jit(functools.partial(jax.tree.map, function))(inputs)
+    for dtype, x in inputs.items():
+        expected = oracle.state(name, x.astype("float32"), 3)
+        assert oracle.error(states[dtype], expected) < SINGLE, dtype
 
 
 @each_implementation
@@ -116,10 +120,10 @@ def test_product_state_normalises_each_qubit(is_complex, order, implementation):
     assert oracle.error(states, oracle.product_state(qubits, order)) < SINGLE
 
 
-@each_implementation
-@pytest.mark.parametrize(
+@each_case(
     ("qubits", "repeats", "final_hadamard", "order"),
-    [(1, 2, False, "little"), (5, 1, False, "big"), (7, 5, True, "little"), (13, 3, False, "big")],
+    [(1, 2, False, "little"), (5, 1, False, "big"), (7, 3, True, "little"), (13, 3, False, "big")],
+    not_interpreted=[(7, 5, True, "little")],
 )
 def test_diagonal_state(qubits, repeats, final_hadamard, order, implementation):
     x = oracle.sample("iqp", qubits, (2, 3), size=1000)

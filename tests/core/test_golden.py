@@ -22,11 +22,11 @@ TEMPLATES = {
 
 
 def cases(file, key, value, implementation):
-    """Each case is a kernel of its own, and an interpreted one is slow to compile."""
+    """Each case is a kernel of its own, and only the last is interpreted, which is slow."""
     text = (pathlib.Path(__file__).parents[1] / "golden" / file).read_text()
     found = [case for case in json.loads(text)["cases"] if case[key].replace("-", "_") == value]
     assert found
-    for case in found[::-5] if implementation == "interpret" else found:
+    for case in found[-1:] if implementation == "interpret" else found:
         x = np.array(case["input"])
         if "input_imag" in case:
             x = x + 1j * np.array(case["input_imag"])

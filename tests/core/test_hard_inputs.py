@@ -10,7 +10,7 @@ import pytest
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
 from tests import oracle
-from tests.core.common import each_implementation, encoder
+from tests.core.common import each_case, each_implementation, encoder
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=2e-6)
 
@@ -64,11 +64,22 @@ def test_many_rows_of_width_three(rows, implementation):
     assert oracle.error(qdp_jax.amplitude(x, implementation=implementation), expected) < 1e-6
 
 
-@each_implementation
-@pytest.mark.parametrize("invalid", ["nan", "zero"])
-@pytest.mark.parametrize(
-    ("name", "qubits"),
-    [("amplitude", 3), ("amplitude", 14), ("angle", 4), ("phase", 4), ("iqp", 7)],
+@each_case(
+    ("name", "qubits", "invalid"),
+    [
+        ("amplitude", 3, "nan"),
+        ("amplitude", 14, "zero"),
+        ("angle", 4, "zero"),
+        ("phase", 4, "nan"),
+        ("iqp", 7, "zero"),
+    ],
+    not_interpreted=[
+        ("amplitude", 3, "zero"),
+        ("amplitude", 14, "nan"),
+        ("angle", 4, "nan"),
+        ("phase", 4, "zero"),
+        ("iqp", 7, "nan"),
+    ],
 )
 def test_invalid_rows_are_filled_and_disturb_no_other(name, qubits, invalid, implementation):
     x = oracle.sample(name, qubits, (6,))
@@ -129,9 +140,10 @@ def test_an_invalid_row_has_zero_gradient(name, bad, invalid):
     def loss(rows):
         return jnp.sum(jnp.abs(encoder(name, 2, invalid=invalid)(rows)[:, 0]) ** 2)
 
-    gradient = jax.grad(loss)(x)
+    gradient_of = jax.jit(jax.grad(loss))
+    gradient = np.asarray(gradient_of(x))
     np.testing.assert_array_equal(gradient[1], 0)
-    close(gradient[::2], jax.grad(loss)(x[::2]))
+    close(gradient[::2], np.asarray(gradient_of(x[[0, 0, 2]]))[::2])
     assert np.abs(gradient[::2]).max() > 1e-3
 
 
@@ -142,8 +154,9 @@ def test_a_zero_row_leaves_shared_weights_a_finite_gradient(implementation):
         return jnp.sum(jnp.abs(states[:, 0]) ** 2)
 
     weights, x = np.float32([[1, 2], [3, 5]]), np.float32([[1, 2], [0, 0]])
-    close(jax.grad(loss)(weights, x), jax.grad(loss)(weights, x[:1]))
-    assert np.isfinite(jax.grad(loss)(weights, x)).all()
+    gradient_of = jax.jit(jax.grad(loss))
+    close(gradient_of(weights, x), gradient_of(weights, x[:1]))
+    assert np.isfinite(gradient_of(weights, x)).all()
 
 
 @each_implementation
@@ -151,10 +164,11 @@ def test_known_gradients(implementation):
     def first(x):
         return jnp.abs(qdp_jax.amplitude(x, implementation=implementation)[0]) ** 2
 
-    close(jax.grad(first)(jnp.full(4, 0.5)), [0.75, -0.25, -0.25, -0.25])
-    close(1e30 * jax.grad(first)(jnp.full(4, 0.5e30)), [0.75, -0.25, -0.25, -0.25])
+    gradient_of = jax.jit(jax.grad(first))
+    close(gradient_of(np.full(4, 0.5)), [0.75, -0.25, -0.25, -0.25])
+    close(1e30 * np.asarray(gradient_of(np.full(4, 0.5e30))), [0.75, -0.25, -0.25, -0.25])
     angle = functools.partial(qdp_jax.angle, dtype="float32", implementation=implementation)
-    close(jax.jacrev(angle)(jnp.array([0, np.pi / 2])), [[0, -1], [0, 0], [0, 0], [1, 0]])
+    close(jax.jit(jax.jacrev(angle))(jnp.array([0, np.pi / 2])), [[0, -1], [0, 0], [0, 0], [1, 0]])
 
 
 def test_qubit_order():

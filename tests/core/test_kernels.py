@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,11 +11,16 @@ import pytest
 import qdp_jax
 from qdp_jax._core import backends
 from qdp_jax.compat import pennylane, qiskit
+from qdp_jax.pallas_kernels.backend import launch
+from qdp_jax.pallas_kernels.backend.call import Call
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
+from qdp_jax.pallas_kernels.diagonal import states as diagonal_states
 from qdp_jax.pallas_kernels.diagonal import tiles as diagonal_tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
+from qdp_jax.pallas_kernels.diagonal.diagonal_pass import diagonal_pass
 from qdp_jax.pallas_kernels.normalise import tiles as normalise_tiles
 from qdp_jax.pallas_kernels.normalise.states import normalised_states
+from qdp_jax.pallas_kernels.product import read_ahead
 from qdp_jax.pallas_kernels.product import tiles as product_tiles
 from tests import oracle
 from tests.core.common import each_kernel_mode
@@ -26,27 +32,50 @@ def target_of(implementation):
     return backends.device_target(jax.devices()[0], implementation)
 
 
+def traced(function, x, **options):
+    """The result and its launches, from a new program that reuses none of an earlier test's."""
+    calls = []
+
+    def record(*fields):
+        calls.append(Call(*fields))
+        return calls[-1]
+
+    with mock.patch.object(launch, "Call", record):
+        return np.asarray(jax.jit(lambda x: function(x, **options))(x)), calls
+
+
+def names(calls):
+    return [call.name.removeprefix("qdp_") for call in calls]
+
+
 @each_kernel_mode
 @pytest.mark.parametrize(
-    "way",
-    [{}, {"works_alone": True}, {"lag": 9}, {"lag": 12, "turn": 4}, {"lag": 0}],
+    ("way", "kernel"),
+    [
+        ({}, "after_norms"),
+        ({"works_alone": True}, "alone"),
+        ({"lag": 9}, "lagged"),
+        ({"lag": 12, "turn": 4}, "lagged"),
+        ({"lag": 0}, "lagged"),
+    ],
     ids=["two launches", "alone", "lagged", "in turns", "programs that give up waiting"],
 )
-def test_long_rows(way, implementation, monkeypatch):
+def test_long_rows(way, kernel, implementation, monkeypatch):
     tile = normalise_tiles.NormaliseTile(1, 128, 2, **way)
     monkeypatch.setattr(normalise_tiles, "normalise_tile", lambda *_: tile)
     x = oracle.sample("angle", 700, (3,))
     x[0, :128], x[0, 300:] = 0, x[0, 300:] * 1e30
     x[1, -1] = np.nan
-    kernel = functools.partial(
+    states, calls = traced(
         normalised_states,
+        x,
         out=jax.ShapeDtypeStruct((3, 1024), np.complex64),
         working_dtype=np.float32,
         tolerance=None,
         fill=np.nan,
         target=target_of(implementation),
     )
-    states = np.asarray(jax.jit(kernel)(x))
+    assert (names(calls)[-1], calls[-1].warps) == (f"normalise_{kernel}", tile.warps)
     assert np.isnan(states[1]).all()
     assert oracle.error(states[::2], oracle.amplitude(x[::2])) < 5e-6
 
@@ -64,7 +93,10 @@ def test_reading_ahead_changes_no_state(implementation, monkeypatch):
         product_tiles, "Bursts", functools.partial(product_tiles.Bursts, 4096, 1024, 64)
     )
     x = oracle.sample("angle", 3, (1001,))
-    assert oracle.error(qdp_jax.phase(x, implementation=implementation), oracle.phase(x)) < 5e-6
+    with mock.patch.object(read_ahead, "load", wraps=read_ahead.load) as fetch:
+        states, _ = traced(qdp_jax.phase, x, implementation=implementation)
+    assert fetch.called == target_of(implementation).is_large
+    assert oracle.error(states, oracle.phase(x)) < 5e-6
 
 
 @each_kernel_mode
@@ -102,9 +134,9 @@ def test_states_that_a_thread_holds(qubits, dtype, bound, invalid, implementatio
 
 @each_kernel_mode
 @pytest.mark.parametrize(
-    ("qubits", "invalid"), [(11, "nan"), (14, "zero"), (15, "nan"), (16, "zero")]
+    ("qubits", "invalid"), [(11, "nan"), (12, "nan"), (14, "zero"), (15, "nan"), (16, "zero")]
 )
-def test_summed_passes(qubits, invalid, implementation):
+def test_summed_and_mirrored_passes(qubits, invalid, implementation):
     x = oracle.sample("iqp", qubits, (3,), size=1000)
     x[1, -1] = np.inf
     # With no phases all the weight falls on one amplitude, the most that float16 has to hold.
@@ -118,12 +150,15 @@ def test_summed_passes(qubits, invalid, implementation):
 @pytest.mark.parametrize(("qubits", "step_bits"), [(17, 4), (20, 3)])
 def test_mirrored_passes_with_many_steps(qubits, step_bits, implementation, monkeypatch):
     tile = diagonal_tiles.mirrored_tile(1, qubits, np.complex64, INTERPRETER)
+    if target_of(implementation).tensor_memory_columns and qubits > 18:
+        pytest.skip("the tile does not fit this card's tensor memory")
     tile = dataclasses.replace(tile, step_bits=step_bits)
     monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: tile)
     # The second row has no phases, which is the hardest case for float16's range.
     x = oracle.sample("angle", qubits, (2,), size=1000)
     x[1] = 0
-    states = pennylane.iqp_embedding(x, n_repeats=2, implementation=implementation)
+    states, (call,) = traced(pennylane.iqp_embedding, x, n_repeats=2, implementation=implementation)
+    assert (call.name, call.programs) == ("qdp_mirrored", 2 << (tile.summed_bits - step_bits))
     assert oracle.error(states, oracle.state("iqp_embedding", x, qubits, n_repeats=2)) < 5e-6
 
 
@@ -138,7 +173,10 @@ def test_complex128_sheets_for_either_dot(
     monkeypatch.setattr(diagonal_tiles, "_has_tall_float64_dots", lambda: is_tall)
     x = oracle.sample("angle", qubits, (19 if qubits == 6 else 3,), dtype=np.float64)
     x[1, -1] = np.inf
-    states = np.asarray(qiskit.zz_feature_map(x, invalid=invalid, implementation=implementation))
+    with mock.patch.object(diagonal_states, "diagonal_pass", wraps=diagonal_pass) as passes:
+        states, _ = traced(qiskit.zz_feature_map, x, invalid=invalid, implementation=implementation)
+    _, _, _, first_tile, *_ = passes.call_args_list[0].args
+    assert max(first_tile.row_bits, first_tile.column_bits) == (5 if is_tall else 4)
     np.testing.assert_array_equal(states[1].view(float), np.nan if invalid == "nan" else 0)
     assert oracle.error(states[::2], oracle.zz_feature_map(x[::2])) < 1e-11
 
@@ -147,14 +185,17 @@ def test_complex128_sheets_for_either_dot(
 def test_the_passes_of_other_cards(implementation, monkeypatch):
     monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: None)
     x = oracle.sample("iqp", 16, (5,), size=1000)
-    assert oracle.error(qdp_jax.iqp(x, implementation=implementation), oracle.iqp(x)) < 5e-6
+    states, calls = traced(qdp_jax.iqp, x, implementation=implementation)
+    assert names(calls) == ["summed", "butterflies"]
+    assert oracle.error(states, oracle.iqp(x)) < 5e-6
 
 
 def test_the_last_complex128_pass_of_other_cards(monkeypatch, x64):
     monkeypatch.setattr(Target, "is_large", False)
     assert len(diagonal_tiles.diagonal_tiles(17, np.complex128, True, INTERPRETER)) == 3
     x = oracle.sample("angle", 17, (1,), dtype=np.float64)
-    states = qiskit.zz_feature_map(x, implementation="interpret")
+    states, calls = traced(qiskit.zz_feature_map, x, implementation="interpret")
+    assert names(calls) == ["diagonal", "butterflies", "diagonal"]
     assert oracle.error(states, oracle.zz_feature_map(x)) < 1e-11
 
 

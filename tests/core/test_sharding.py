@@ -16,17 +16,24 @@ from tests import oracle
 from tests.core.common import collectives, cpu_mesh, each_sharding_mode, encoder, under
 
 
+def states_and_gradient(name, implementation, x):
+    function = encoder(name, 3, implementation=implementation)
+    return function(x), jax.grad(lambda x: jnp.sum(function(x)[..., 1].real))(x)
+
+
+@functools.cache
+def gradient_on_one_device(name, implementation):
+    both = functools.partial(states_and_gradient, name, implementation)
+    return jax.jit(lambda x: both(x)[1])(oracle.sample(name, 3, (4, 6)))
+
+
 @each_sharding_mode
 @pytest.mark.parametrize(
     ("name", "implementation"), [("amplitude", "interpret"), ("angle", "xla"), ("iqp", "xla")]
 )
 def test_states_and_gradients(name, implementation, mode):
     x = oracle.sample(name, 3, (4, 6))
-    function = encoder(name, 3, implementation=implementation)
-
-    def both(x):
-        return function(x), jax.grad(lambda x: jnp.sum(function(x)[..., 1].real))(x)
-
+    both = functools.partial(states_and_gradient, name, implementation)
     spec = P("a", "b")
     with under(mode, both, [x], [spec], (spec, spec)) as (compiled, placed):
         states, gradient = compiled(*placed)
@@ -34,7 +41,7 @@ def test_states_and_gradients(name, implementation, mode):
     assert states.sharding.is_equivalent_to(placed[0].sharding, 3)
     assert gradient.sharding.is_equivalent_to(placed[0].sharding, 3)
     assert oracle.error(states, oracle.state(name, x, 3)) < 5e-6
-    np.testing.assert_allclose(gradient, both(x)[1], atol=1e-5)
+    np.testing.assert_allclose(gradient, gradient_on_one_device(name, implementation), atol=1e-5)
 
 
 @each_sharding_mode

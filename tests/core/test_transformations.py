@@ -45,7 +45,8 @@ DIFFERENTIABLE = {
 
 
 def slope(function, x, direction, step=1e-6):
-    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+    ahead, behind = (np.asarray(function(x + sign * step * direction)) for sign in (1, -1))
+    return (ahead - behind) / (2 * step)
 
 
 @each_kernel_mode
@@ -63,7 +64,7 @@ def test_derivatives_match_finite_differences(case, implementation, x64):
         gradients = [jax.vjp(f, x)[1](cotangent)[0] for f in (kernels, plain)]
         return jax.jvp(kernels, (x,), (direction,))[1], *gradients
 
-    tangent, gradient, plain_gradient = derivatives(x)
+    tangent, gradient, plain_gradient = jax.device_get(derivatives(x))
     np.testing.assert_allclose(tangent, expected, atol=1e-7)
     np.testing.assert_allclose(gradient, plain_gradient, atol=1e-11)
     np.testing.assert_allclose(
@@ -79,9 +80,10 @@ def test_hessians(case, x64):
     def loss(x):
         return jnp.sum(jnp.abs(function(x)[:3] + 0.3j) ** 4)
 
-    expected = slope(jax.jit(jax.grad(loss)), x, direction)
-    for hessian in (jax.hessian(loss), jax.jacrev(jax.grad(loss))):
-        np.testing.assert_allclose(jax.jit(hessian)(x) @ direction, expected, atol=1e-6)
+    gradient = jax.jit(jax.grad(loss))
+    expected = slope(gradient, x, direction)
+    for hessian in (jax.jacfwd(gradient), jax.jacrev(gradient)):
+        np.testing.assert_allclose(np.asarray(jax.jit(hessian)(x)) @ direction, expected, atol=1e-6)
 
 
 @each_implementation

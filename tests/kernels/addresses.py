@@ -6,6 +6,7 @@ arithmetic, and batches of a real size take seconds.
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import pkgutil
@@ -15,14 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.extend.core import jaxprs_in_params
 
 from qdp_jax import pallas_kernels
 from qdp_jax._core import primitive
-from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
+from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave
 from qdp_jax.pallas_kernels.backend import primitives
+from qdp_jax.pallas_kernels.circuit import step_kernel, visit
+from qdp_jax.pallas_kernels.circuit.signs import Signs
 
 FAULTS = "reads out of range", "writes out of range", "does not write each value once"
 _MOST_LAUNCHES, _MOST_TIMES = 64, 128
+_UNCACHED_LAUNCH = step_kernel._launch.__wrapped__
 _PRIMITIVES = {
     "masked_load": lambda memory, index, mask, **_: memory.load(*index, mask),
     "masked_store": lambda memory, index, values, mask, **_: memory.store(*index, mask),
@@ -34,23 +39,23 @@ _PRIMITIVES = {
 
 def audit(target, function, *arguments):
     """Each kernel that `function` launches on `target`, as its name and a list of its `FAULTS`."""
-    operations = []
-    bind = primitive.RowOp.__call__
-
-    def record(op, *operands):
-        if op.kernel() is not None:
-            operations.append((op, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]))
-        return bind(op, *operands)
-
-    jax.clear_caches()
-    with mock.patch.object(primitive.RowOp, "__call__", record):
-        jax.eval_shape(function, *arguments)
+    operations = dict.fromkeys(_row_operations(jax.make_jaxpr(function)(*arguments).jaxpr))
 
     def run_all():
-        for op, types in dict.fromkeys((op, tuple(types)) for op, types in operations):
+        for op, types in operations:
             primitive._flattened(op, target, *(jnp.ones(t.shape, t.dtype) for t in types))
 
     return audit_launches(run_all)
+
+
+def _row_operations(jaxpr):
+    """Each operation that has a kernel, with its operands' types."""
+    for equation in jaxpr.eqns:
+        op = equation.params.get("op")
+        if isinstance(op, primitive.RowOp) and op.kernel() is not None:
+            yield op, tuple(atom.aval for atom in equation.invars)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _row_operations(inner)
 
 
 def audit_launches(run):
@@ -69,6 +74,11 @@ def audit_launches(run):
         with contextlib.ExitStack() as stack:
             for module in _kernel_modules():
                 stack.enter_context(mock.patch.object(module, "launch", launch))
+            # A launch that JAX remembers would not come here.
+            stack.enter_context(mock.patch.object(step_kernel, "_launch", _UNCACHED_LAUNCH))
+            # These touch no memory, and are most of what a circuit's kernel has to trace.
+            stack.enter_context(mock.patch.object(visit, "transformed", lambda _, __, x: x))
+            stack.enter_context(mock.patch.object(Signs, "phasors", _no_phases))
             run()
         return table[...]
 
@@ -76,6 +86,11 @@ def audit_launches(run):
     return [(name, np.compress(table[k], FAULTS).tolist()) for k, name in enumerate(names)]
 
 
+def _no_phases(signs, turns, has_ptx):
+    return Pair(1.0, 0.0)
+
+
+@functools.cache
 def _kernel_modules():
     found = pkgutil.walk_packages(pallas_kernels.__path__, f"{pallas_kernels.__name__}.")
     modules = [importlib.import_module(module.name) for module in found]
@@ -84,7 +99,7 @@ def _kernel_modules():
 
 def _faults(kernel, operands, results, programs, in_place):
     """A result that is `in_place` may be written any number of times, but evenly."""
-    strays = jax.new_ref(jnp.zeros(2, bool))
+    strays = [jax.new_ref(False), jax.new_ref(False)]
     outputs = [_Memory(jnp.zeros(result.shape, result.dtype), strays) for result in results]
     inputs = [_Memory(operand, strays) for operand in operands]
 
@@ -98,7 +113,7 @@ def _faults(kernel, operands, results, programs, in_place):
     jax.lax.fori_loop(jnp.int32(0), jnp.int32(programs), step, None)
     times = [range(_MOST_TIMES) if k in in_place else [1] for k in range(len(outputs))]
     is_whole = jnp.stack([*map(_Memory.is_written, outputs, times)]).all()
-    return jnp.append(strays[...], ~is_whole)
+    return jnp.stack([strays[0][...], strays[1][...], ~is_whole])
 
 
 class _Memory:
@@ -116,9 +131,9 @@ class _Memory:
     def load(self, rows, columns, mask):
         self._note(0, rows, columns, mask)
         # Only a table steers addresses, and a large array must not come to exist.
-        is_table = math.prod(self.shape) <= 1 << 16
-        values = self._array[rows, columns] if is_table else jnp.ones(rows.shape, self.dtype)
-        return values if mask is None else jnp.where(mask, values, 0)
+        if math.prod(self.shape) <= 1 << 16:
+            return _looked_up(self._array, rows, columns, mask)
+        return jnp.ones(rows.shape, self.dtype)
 
     def store(self, rows, columns, mask):
         self._note(1, rows, columns, mask)
@@ -135,11 +150,23 @@ class _Memory:
         return jnp.any(self._written[...] == np.uint32(times) * _checksum(rows, columns, None))
 
     def _note(self, kind, rows, columns, mask):
-        height, width = map(np.uint32, self.shape)
-        outside = (rows.astype(np.uint32) >= height) | (columns.astype(np.uint32) >= width)
-        self._strays[kind] |= jnp.any(outside, where=mask)
+        self._strays[kind][...] |= _is_outside(self.shape, rows, columns, mask)
 
 
+# A kernel has hundreds of loads of a few shapes, and `jit` traces each shape once.
+@jax.jit
+def _looked_up(table, rows, columns, mask):
+    return table[rows, columns] if mask is None else jnp.where(mask, table[rows, columns], 0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _is_outside(shape, rows, columns, mask):
+    height, width = map(np.uint32, shape)
+    outside = (rows.astype(np.uint32) >= height) | (columns.astype(np.uint32) >= width)
+    return jnp.any(outside, where=mask)
+
+
+@jax.jit
 def _checksum(rows, columns, mask):
     """Does not depend on the order of the places, but on how often each occurs."""
     mixed = rows.astype(np.uint32) * np.uint32(0x9E3779B1) + columns.astype(np.uint32) + 1

@@ -28,7 +28,8 @@ GPUS = {
 
 needs_triton = pytest.mark.skipif(not installed.triton_version(), reason="needs triton")
 # sm_103 gets the code of sm_100, so only the tiles that come near a limit are compiled for it.
-each_gpu = pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu != "sm_103"])
+FAMILIES = [gpu for gpu in GPUS if gpu != "sm_103"]
+each_gpu = pytest.mark.parametrize("gpu", FAMILIES)
 each_vendor = pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
 
 

@@ -3,8 +3,11 @@
 import concurrent.futures
 import dataclasses
 import os
+import pathlib
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -42,9 +45,30 @@ def test_all_that_changes_a_kernel_is_in_its_key(compiled, monkeypatch):
     assert compiled == requests
     monkeypatch.setattr(installed, "triton_version", lambda: "99.0")
     cache.compiled(REQUEST)
-    monkeypatch.setenv("TRITON_DEBUG", "1")
-    cache.compiled(REQUEST)
-    assert compiled == [*requests, REQUEST, REQUEST]
+    assert compiled == [*requests, REQUEST]
+
+
+@pytest.mark.parametrize("switch", ["TRITON_DEBUG", "DISABLE_MMA_V5", "AMDGCN_USE_BUFFER_OPS"])
+def test_tritons_switches_are_in_the_key(switch, compiled, monkeypatch):
+    for value in ("0", "1", "0", "1"):
+        monkeypatch.setenv(switch, value)
+        cache.compiled(REQUEST)
+    assert len(compiled) == 2
+
+
+@needs_triton
+def test_the_installed_triton_has_no_other_switch():
+    """Triton names only the switches that are set, so this sets every name in its library."""
+    from triton._C import libtriton
+
+    library = pathlib.Path(libtriton.__file__).read_bytes()
+    names = list({name.decode() for name in re.findall(rb"\0([A-Z][A-Z0-9_]{6,})(?=\0)", library)})
+    switches = set()
+    for first in range(0, len(names), 500):
+        with mock.patch.dict(os.environ, dict.fromkeys(names[first : first + 500], "1")):
+            switches.update(libtriton.get_cache_invalidating_env_vars())
+    assert "DISABLE_MMA_V5" in switches
+    assert not [name for name in switches if not name.startswith(cache.SWITCH_PREFIXES)]
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"?"])

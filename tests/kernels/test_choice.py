@@ -123,6 +123,33 @@ def test_a_jax_that_has_moved_pallas_gets_plain_xla():
     assert "plain-XLA forms on this GPU: a kernel failed to compile" in warning
 
 
+_WITHOUT_PRIVATE_MODULES = """
+import builtins
+import jax, numpy as np, pytest
+
+def refusing(name, scope=None, *others, original=builtins.__import__, **keywords):
+    if name.startswith("jax._src") and (scope or {}).get("__name__", "").startswith("qdp_jax"):
+        raise ImportError(f"JAX has renamed {name}")
+    return original(name, scope, *others, **keywords)
+
+builtins.__import__ = refusing
+import qdp_jax
+from tests.kernels.compiling import printed_kernels
+
+x = np.float32([[3, 4]] * 2)
+np.testing.assert_allclose(qdp_jax.amplitude(x), x / 5, atol=1e-6)
+assert printed_kernels("sm_90", qdp_jax.amplitude, x)
+mesh = jax.make_mesh((2,), "a", (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+with pytest.raises(ImportError, match="JAX has renamed"):
+    qdp_jax.amplitude(jax.device_put(x, jax.NamedSharding(mesh, jax.P("a"))))
+"""
+
+
+def test_a_rename_of_private_modules_breaks_only_the_features_that_need_them():
+    command = [sys.executable, "-c", _WITHOUT_PRIVATE_MODULES]
+    subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], check=True)
+
+
 @pytest.mark.parametrize(
     ("platform", "device", "architecture"),
     [
