@@ -1,6 +1,7 @@
 """Several small batches at a time. The host's work on one takes far longer than the device's."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
-from qdp_jax._core import forking, jax_internals, memory
+from qdp_jax._core import forking, memory
 from qdp_jax._core.arrays import default_device
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
@@ -22,8 +23,8 @@ from qdp_jax._upload.transfer import UploadHandle, UploadRequest
 
 _GROUP_BYTES = 16 << 20  # Of rows and states.
 _GROUP_BATCHES = 32
-# On a CPU a group is encoded in this many parts, and a batch that is kept holds only its own part.
-_CPU_PARTS = 4
+# A CPU's call holds the encoding once for each batch, so more would take longer to compile.
+_CPU_CALL_BATCHES = 4
 
 
 def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int:
@@ -31,9 +32,12 @@ def group_size(job: Job, device: Any, batch_size: int, full_batches: int) -> int
     # A user's function may rely on getting exactly one batch.
     if job.spec.is_opaque or job.spec.out_sharding is not None or isinstance(device, Sharding):
         return 1
-    batch_bytes = batch_size * (job.state_bytes + job.width * job.row_dtype.itemsize)
+    batch_bytes = batch_size * (job.state_bytes + job.row_bytes)
     most = min(_GROUP_BYTES // batch_bytes, _GROUP_BATCHES, full_batches)
-    return -(-full_batches // -(-full_batches // most)) if most else 1
+    if most == 0:
+        return 1
+    groups = math.ceil(full_batches / most)
+    return math.ceil(full_batches / groups)
 
 
 @memory.raises_memory_error
@@ -55,9 +59,12 @@ def checked(states: Sequence[jax.Array], checks: PendingChecks) -> Iterator[jax.
 
 
 def _up_to(error: InvalidRowError | None, states: Sequence[jax.Array]) -> Iterator[jax.Array]:
-    yield from states if error is None else states[: error.row // len(states[0])]
-    if error is not None:
-        raise error
+    if error is None:
+        yield from states
+        return
+    batch_size = len(states[0])
+    yield from states[: error.row // batch_size]
+    raise error
 
 
 def _shares_host_memory(device: jax.Device | None) -> bool:
@@ -65,7 +72,7 @@ def _shares_host_memory(device: jax.Device | None) -> bool:
 
 
 def _filled_up(group: Group, batches: int) -> list[np.ndarray]:
-    """The group's rows, with the last repeated to fill `batches`, so that one program serves."""
+    """The group's rows, with the last repeated to fill `batches`, so that one shape serves."""
     blocks = [block.features for block in group.blocks]
     if spare := (batches - group.batches) * group.size:
         blocks.append(np.broadcast_to(blocks[-1][-1], (spare, blocks[-1].shape[1])))
@@ -75,12 +82,12 @@ def _filled_up(group: Group, batches: int) -> list[np.ndarray]:
 def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
     """One upload, one call and one check."""
     blocks = _filled_up(group, batches)
-    program = compiled(_encode_and_split, group.size, job, batches, device)
+    call = compiled(_encode_and_split, group.size, job, batches, device)
     states: list[jax.Array] = []
     checks = PendingChecks(job)
 
     def consume(handle: UploadHandle) -> jax.Array:
-        results, found = program(handle)
+        results, found = call(handle)
         states.extend(results[: group.batches])
         checks.add(found, results[-1], 0, blocks)
         return results[-1]
@@ -91,33 +98,33 @@ def _start_together(group: Group, batches: int, job: Job, device: Any) -> Iterat
 
 
 def _start_on_host(group: Group, batches: int, job: Job, device: Any) -> Iterator[jax.Array]:
-    """A CPU needs no upload. Its batches share their part's memory, since a copy costs too much."""
+    """A CPU needs no upload. It encodes each batch by itself, since a split would be a copy."""
     _keep_freed_pages()
-    parts = _CPU_PARTS if batches >= 4 * _CPU_PARTS else 1
-    part_batches = -(-batches // parts)
-    blocks = _filled_up(group, parts * part_batches)
-    rows = transfer.copied(blocks, job.narrowing, job.row_dtype).reshape(parts, -1, job.width)
+    call_batches = min(batches, _CPU_CALL_BATCHES)
+    calls = math.ceil(group.batches / call_batches)
+    rows = transfer.copied(_filled_up(group, calls * call_batches), job.narrowing, job.row_dtype)
+    shape = call_batches, group.size, job.width
+    encode = compiled(_encode_each, shape, job, device)
+    states = []
     with slots.eagerly_on(device or default_device()), jax.transfer_guard_host_to_device("allow"):
-        results = compiled(_encode_each, rows.shape, job, device)(*rows)
-    return _checked_on_host(results, part_batches, group, job)
+        for call_rows in rows.reshape(calls, *shape):
+            states.extend(encode(call_rows))
+    return _checked_on_host(states[: group.batches], group, job)
 
 
-def _checked_on_host(
-    parts: list[jax.Array], part_batches: int, group: Group, job: Job
-) -> Iterator[jax.Array]:
+def _checked_on_host(states: list[jax.Array], group: Group, job: Job) -> Iterator[jax.Array]:
     # A built-in encoding fills all of an invalid row, so one amplitude tells. To search within the
     # call would keep XLA from making the states in one pass.
-    (invalid,) = np.nonzero(~np.isfinite(_first_amplitudes(parts)))
+    (invalid,) = np.nonzero(~np.isfinite(_first_amplitudes(states)))
     error = None
     if job.raises and len(invalid):
         error = invalid_rows.error(job, 0, [b.features for b in group.blocks], int(invalid[0]))
-    states = [batch for part in parts for batch in jax_internals.cpu_views(part, part_batches)]
-    yield from _up_to(error, states[: group.batches])
+    yield from _up_to(error, states)
 
 
 @memory.raises_memory_error
-def _first_amplitudes(parts: list[jax.Array]) -> np.ndarray:
-    return np.concatenate([np.asarray(part)[:, 0] for part in parts])
+def _first_amplitudes(states: list[jax.Array]) -> np.ndarray:
+    return np.concatenate([np.asarray(batch)[:, 0] for batch in states])
 
 
 @functools.cache
@@ -130,8 +137,8 @@ def _keep_freed_pages() -> None:
     np.empty(30 << 20, np.uint8)
 
 
-def _encode_each(job: Job, device: jax.Device | None, *parts: jax.Array) -> list[jax.Array]:
-    return [_committed(job.spec.of_rows(rows), device) for rows in parts]
+def _encode_each(job: Job, device: jax.Device | None, batches: jax.Array) -> list[jax.Array]:
+    return [_committed(job.spec.of_rows(rows), device) for rows in batches]
 
 
 def _encode_and_split(
