@@ -10,6 +10,7 @@ import numpy as np
 from qdp_jax._cli import options, output
 from qdp_jax._eager import from_files
 from qdp_jax._encodings.registry import resolve
+from qdp_jax._readers.reader import quoted
 from qdp_jax._readers.source import Source, is_reordered
 from qdp_jax._similarity.fidelity import fidelity_kernel
 
@@ -79,6 +80,14 @@ def _open(arguments: argparse.Namespace) -> list[Source]:
     if is_reordered(columns.names, rows.names):
         reading["columns"] = rows.names
         columns = from_files.open_rows(arguments.against, function, **reading)
+    pairs = zip(rows.names or (), columns.names or (), strict=False)
+    shared = set(rows.names or ()) & set(columns.names or ())
+    for name, other in pairs:
+        if name != other and (name in shared or other in shared):
+            raise ValueError(
+                f"{rows.name} has the column {quoted(name)} where {columns.name} has "
+                f"{quoted(other)}, and they share only some names. Choose those with --columns."
+            )
     return [rows, columns]
 
 

@@ -63,6 +63,8 @@ def test_encode_chosen_columns_and_labels(run, tmp_path):
 def test_kernel_matches_the_columns_of_its_two_sides_by_name(run, tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n3,4\n")
     (tmp_path / "b.csv").write_text("b,a\n4,3\n")
+    (tmp_path / "c.csv").write_text("b,c\n4,3\n")
+    assert "column 'a' where c.csv has 'b'" in run("kernel a.csv --against c.csv -o out.npy")[2]
     assert run("kernel a.csv --against b.csv -o out.npy")[0] == 0
     assert_allclose(np.load("out.npy"), [[1]], atol=1e-6)
 
