@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from qdp_jax import Loader
 from tests.data.samples import list_table, matrix, unit_rows
 from tests.data.test_loader import every_order, rows_of
+from tests.upload.common import KEEP_BYTECODE
 
 X = matrix(43, 4)
 ROWS = np.arange(len(X))
@@ -107,7 +108,7 @@ def test_two_processes_see_every_row_once_and_exit_cleanly(tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    environment |= KEEP_BYTECODE | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     environment["JAX_CPU_COLLECTIVES_IMPLEMENTATION"] = "gloo"
     processes = [
         subprocess.Popen(

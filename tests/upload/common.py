@@ -47,13 +47,18 @@ def cpu_sharding(*spec, kind=AxisType.Auto):
     return NamedSharding(mesh, P(*spec))
 
 
+ROOT = pathlib.Path(__file__).parents[2]
+# Where packages were installed with no bytecode, compiling them is most of a new process's time.
+KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / "build/bytecode")}
+
+
 def start(script, *arguments, **environment):
     """Runs a script in a new interpreter, with the usual imports made."""
     script = "import sys, jax, numpy as np, qdp_jax\n" + textwrap.dedent(script)
     return subprocess.Popen(
         [sys.executable, "-c", script, *map(str, arguments)],
-        env=os.environ | environment,
-        cwd=pathlib.Path(__file__).parents[2],
+        env=os.environ | KEEP_BYTECODE | environment,
+        cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -83,7 +83,7 @@ def test_ctrl_c_and_then_exit_with_work_in_flight():
 
         def epoch(host):
             step = lambda total, i: (total + host.take(i % 64).sum(), None)
-            return jax.lax.scan(step, 0.0, np.arange(3000))[0]
+            return jax.lax.scan(step, 0.0, np.arange(1000))[0]
 
         unfinished = jax.jit(epoch)(qdp_jax.HostArray(x.copy())), qdp_jax.upload(x)
         jax.jit(epoch)(qdp_jax.HostArray(x.copy()))

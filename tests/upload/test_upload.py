@@ -21,10 +21,14 @@ KINDS = [
 ]
 
 
+def _bytes(array):
+    return np.ravel(array).view(np.uint8)
+
+
 def assert_same(result, expected):
     result = np.asarray(result)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-    assert result.tobytes() == expected.tobytes()
+    assert np.array_equal(_bytes(result), _bytes(expected))
 
 
 def test_only_small_inputs_bypass_the_handler():
