@@ -1,12 +1,10 @@
 """The device, as PennyLane's API sees it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pennylane as qml
 from pennylane.devices import ExecutionConfig, preprocess
@@ -15,7 +13,17 @@ from pennylane.exceptions import DeviceError
 from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 
 from qdp_jax._core import checks
-from qdp_jax.compat._pennylane import frameworks, jax_support, measurements, operations
+from qdp_jax.compat._pennylane import (
+    exact,
+    frameworks,
+    jax_support,
+    keys,
+    observables,
+    operations,
+    parameters,
+    sampled,
+    snapshots,
+)
 from qdp_jax.compat._translation.simulation import Simulation
 
 _NAME = "qdp_jax.qubit"
@@ -56,6 +64,8 @@ class QubitDevice(qml.devices.Device):
     """
 
     __module__ = "qdp_jax.compat.pennylane"
+    # `qml.snapshots` sets this while it runs.
+    _debugger: Any = None
 
     def __init__(self, wires: Any = None, shots: Any = None, seed: Any = "global") -> None:
         super().__init__(wires=wires, shots=shots)
@@ -96,6 +106,9 @@ class QubitDevice(qml.devices.Device):
         config, pipeline = execution_config or ExecutionConfig(), qml.CompilePipeline()
         pipeline.add_transform(preprocess.device_resolve_dynamic_wires, self.wires, False)
         pipeline.add_transform(_name_measured_wires, self.wires)
+        pipeline.add_transform(parameters.widen)
+        if self._debugger is not None and self._debugger.active:
+            pipeline.add_transform(snapshots.record, self._debugger.snapshots)
         # After the wires are checked, so that those which this adds need not be the device's.
         pipeline.add_transform(qml.defer_measurements)
         pipeline.add_transform(
@@ -110,7 +123,10 @@ class QubitDevice(qml.devices.Device):
             sample_measurements=lambda m: isinstance(m, (SampleMeasurement, *_SHADOWS)),
             name=_NAME,
         )
-        pipeline.add_transform(preprocess.validate_observables, _is_observable, name=_NAME)
+        pipeline.add_transform(
+            preprocess.validate_observables, observables.is_supported, name=_NAME
+        )
+        pipeline.add_transform(observables.require_hermitian)
         pipeline.add_transform(_prepare_shots, config.mcm_config.postselect_mode)
         if config.gradient_method == "backprop":
             pipeline.add_transform(preprocess.no_sampling, name=f"backprop + {_NAME}")
@@ -124,43 +140,29 @@ class QubitDevice(qml.devices.Device):
     def _simulate(self, tape: Any, position: int, config: ExecutionConfig) -> Any:
         numbers = _wire_numbers(tape)
         qubits = checks.qubit_count(max(len(numbers), 1))
-        wanted = (measurements.Sampled if tape.shots else measurements.Exact)(tape, numbers)
-        stages, arrays = operations.translate([*tape.operations, *wanted.rotations], numbers)
-        parameters = [leaf for x in tape.data for leaf in _leaves(x)]
-        is_jitted = config.interface.value == "jax-jit"
-        key = self._next_key(position, parameters, is_jitted) if tape.shots else None
+        wanted = sampled.Sampled(tape, numbers) if tape.shots else exact.Exact(tape, numbers)
+        values = parameters.leaves(tape.data)
         interface = config.interface.value if config.gradient_method == "backprop" else None
-        # A traced key makes traced samples, even of a circuit whose parameters are constants.
-        is_traced = isinstance(key, jax.core.Tracer)
-        framework = "jax" if is_traced else frameworks.framework_of(parameters, interface)
-        dtype = frameworks.state_dtype(parameters, framework)
+        framework = frameworks.framework_of(values, interface)
+        key = self._next_key(position, values, framework) if tape.shots else None
+        if isinstance(key, jax.core.Tracer):
+            # A traced key makes traced samples, even of a circuit whose parameters are constants.
+            framework = "jax"
+        dtype = frameworks.state_dtype(values, framework)
+        gates = [*tape.operations, *wanted.rotations]
+        stages, arrays = operations.translate(gates, numbers, np.finfo(dtype).dtype)
         if wanted.readouts.shots:
             arrays.append(key)
         simulation = Simulation(qubits, dtype, stages, wanted.readouts)
         results = frameworks.run(simulation, arrays, framework, checks.is_wide(dtype))
         return wanted.values(results, key)
 
-    def _next_key(self, position: int, parameters: Sequence[Any], is_jitted: bool) -> Any:
+    def _next_key(self, position: int, values: Sequence[Any], framework: str) -> Any:
         if self._key is not None:
             return jax.random.key_data(jax.random.fold_in(self._key, position))
-        traced = [x for x in parameters if isinstance(x, jax.core.Tracer)]
-        if not traced and not is_jitted:
-            return self._draw_key(np.zeros(()))
-        # A key drawn while tracing would give the same noise at each call, and in each mapped row.
-        # So a callback draws it, and takes a value that depends on the traced parameters.
-        sums = [jnp.real(x).sum().astype(np.float32) for x in traced]
-        marker = jax.lax.stop_gradient(sum(sums, np.float32(0)))
-        key = jax.ShapeDtypeStruct((2,), np.uint32)
-        draw = functools.partial(QubitDevice._draw_key, self)
-        return jax.pure_callback(draw, key, marker, vmap_method="broadcast_all")
-
-    def _draw_key(self, marker: Any) -> np.ndarray:
-        return self._random.integers(1 << 32, size=(*marker.shape, 2), dtype=np.uint32)
-
-
-def _leaves(value: Any) -> list[Any]:
-    is_list = isinstance(value, list | tuple)
-    return [leaf for item in value for leaf in _leaves(item)] if is_list else [value]
+        if framework == "torch":
+            return keys.draw(self._random)
+        return keys.draw_in_jax(self._random, values)
 
 
 def _wire_numbers(tape: Any) -> dict[Any, int]:
@@ -168,14 +170,6 @@ def _wire_numbers(tape: Any) -> dict[Any, int]:
     first = [op.wires for op in tape.operations[:1] if operations.may_start(op)]
     wires = qml.wires.Wires.all_wires([*first, *(m.wires for m in tape.measurements), tape.wires])
     return {wire: number for number, wire in enumerate(wires)}
-
-
-def _is_observable(observable: Any) -> bool:
-    if isinstance(observable, qml.ops.CompositeOp):
-        return all(map(_is_observable, observable.operands))
-    if isinstance(observable, qml.ops.SymbolicOp):
-        return _is_observable(observable.base)
-    return observable.has_diagonalizing_gates or isinstance(observable, qml.SparseHamiltonian)
 
 
 @qml.transform

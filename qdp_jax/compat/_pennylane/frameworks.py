@@ -10,6 +10,7 @@ import numpy as np
 import pennylane as qml
 
 from qdp_jax._interop import derivatives
+from qdp_jax.compat._pennylane.parameters import dtype_name
 
 
 def framework_of(parameters: Sequence[Any], interface: str | None) -> str:
@@ -35,7 +36,7 @@ def state_dtype(parameters: Sequence[Any], framework: str) -> np.dtype:
         if hasattr(x, "dtype") and not getattr(x, "weak_type", False)
     }
     own = [x for x in typed.values() if qml.math.get_interface(x) == framework]
-    names = {str(x.dtype).removeprefix("torch.") for x in own}
+    names = {dtype_name(x) for x in own}
     is_narrow = names & {"float16", "bfloat16", "float32", "complex64"}
     is_wide = names & {"float64", "complex128"}
     return np.dtype(np.complex64 if is_narrow and not is_wide else np.complex128)

@@ -1,16 +1,16 @@
 """PennyLane's operations as the stages of a simulation, and the arrays that those take."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pennylane as qml
 import scipy.sparse
+from pennylane.devices import preprocess
 
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax.compat import _presets
-from qdp_jax.compat._pennylane import embeddings
+from qdp_jax.compat._pennylane import embeddings, matrices, parameters
 from qdp_jax.compat._translation.layers import GLOBAL_PHASE, Layer, Layers, rotation
 from qdp_jax.compat._translation.simulation import Gates, Matrix, Stage, Start
 
@@ -23,16 +23,8 @@ _GATES = {
     **{qml.IsingXX: "rxx", qml.IsingYY: "ryy", qml.IsingZZ: "rzz"},
 }
 _OTHER_GATES = qml.Rot, qml.MultiRZ, qml.PauliRot, qml.GlobalPhase, qml.Identity
-# Decomposing these goes through angles that are inexact, and have no derivative in places.
-_MATRICES = qml.QubitUnitary, qml.SpecialUnitary, qml.DiagonalQubitUnitary
-_CONTROLLED = (
-    qml.ops.Controlled,
-    qml.ops.ControlledOp,
-    qml.ControlledQubitUnitary,
-    qml.MultiControlledX,
-)
 # What PennyLane's graph-based decomposition may aim for.
-GATE_NAMES = {kind.__name__ for kind in (*_GATES, *_OTHER_GATES, *_MATRICES)}
+GATE_NAMES = {kind.__name__ for kind in (*_GATES, *_OTHER_GATES, *matrices.GIVEN, qml.StatePrep)}
 
 
 def is_supported(op: Any) -> bool:
@@ -45,35 +37,15 @@ def is_supported(op: Any) -> bool:
         if kind is qml.BasicEntanglerLayers:
             return gate in (qml.RX, qml.RY, qml.RZ)
         return gate in (qml.CNOT, qml.CY, qml.CZ)
-    if isinstance(op, (*_MATRICES, qml.Projector)) or _has_controlled_matrix(op):
-        return True
-    return op.has_matrix and (_is_fixed_root(op) or not op.has_decomposition)
+    return isinstance(op, qml.StatePrep) or _is_pauli_exponential(op) or matrices.is_matrix(op)
 
 
-def _is_fixed_root(op: Any) -> bool:
-    """Whether it holds a fractional power that `default.qubit` takes by its principal value.
-
-    The decomposition multiplies the angle instead, which for a large angle is another root.
-    `default.qubit` uses that one only where the angle is trained.
-    """
-    if not isinstance(op, qml.ops.SymbolicOp):
+def _is_pauli_exponential(op: Any) -> bool:
+    """Whether it is a rotation, whose decomposition would drop the imaginary part of its angle."""
+    if not isinstance(op, qml.ops.Exp) or len(op.base.pauli_rep or ()) != 1:
         return False
-    if isinstance(op, qml.ops.Pow):
-        if any(map(qml.math.requires_grad, (op.z, *op.data))):
-            return False
-        if np.any(np.real(qml.math.toarray(op.z)) % 1):
-            return True
-    return _is_fixed_root(op.base)
-
-
-def _has_controlled_matrix(op: Any) -> bool:
-    """Whether it is a controlled gate whose decomposition would be long, or inexact."""
-    if type(op) not in _CONTROLLED:
-        return False
-    if isinstance(op.base, _MATRICES) or (_is_fixed_root(op.base) and op.base.has_matrix):
-        return True
-    most = 1 if len(op.control_wires) == 1 else 2
-    return op.base.has_matrix and 1 <= len(op.base.wires) <= most
+    (weight,) = op.base.pauli_rep.values()
+    return not parameters.complex_values(2j * op.coeff * weight).size
 
 
 def may_start(op: Any) -> bool:
@@ -86,24 +58,35 @@ def may_start(op: Any) -> bool:
 
 
 def translate(
-    operations: Sequence[Any], numbers: Mapping[Any, int]
+    operations: Sequence[Any], numbers: Mapping[Any, int], real: np.dtype
 ) -> tuple[tuple[Stage, ...], list[Any]]:
     """The stages, and their arrays in the parameters' own frameworks.
 
     `numbers` maps wires to numbers. If the first operation `may_start`, its wires have the lowest.
+    `real` is the type of the simulation's angles.
     """
-    translation = _Translation()
+    translation = _Translation(numbers, real)
     for position, op in enumerate(operations):
-        if not position and may_start(op):
+        if position == 0 and may_start(op) and not _has_large_products(op, real):
             translation.start(op)
         else:
-            translation.add(op, [numbers[wire] for wire in op.wires])
+            translation.add(op)
     translation.flush()
     return tuple(translation.stages), translation.arrays
 
 
+def _has_large_products(op: Any, real: np.dtype) -> bool:
+    """Whether the encoder, which would round NumPy features first, would miss their products."""
+    if type(op) is not qml.IQPEmbedding or real == np.float64:
+        return False
+    x = parameters.tensor(op.data[0])
+    return isinstance(x, np.ndarray) and x.itemsize == 8 and bool(np.any(np.abs(x) > 2 * np.pi))
+
+
 class _Translation:
-    def __init__(self) -> None:
+    def __init__(self, numbers: Mapping[Any, int], real: np.dtype) -> None:
+        self._numbers, self._real = numbers, real
+        self._used_wires: set[Any] = set()
         self.stages: list[Stage] = []
         self.arrays: list[Any] = []
         self._pending = Layers()
@@ -120,55 +103,81 @@ class _Translation:
             encoding = embeddings.IqpEmbedding("big", repeats, entanglement=pairs)
         elif isinstance(op, qml.BasisState):
             encoding = embeddings.BitString("big", qubits)
-        if encoding is not None or isinstance(op, qml.StatePrep):
-            array = op.data[0]
+        if type(op) is qml.AngleEmbedding:
+            array = parameters.as_angles(parameters.tensor(op.data[0]), self._real)
         else:
-            array = qml.math.reshape(op.state_vector(), (-1,))
-        if scipy.sparse.issparse(array):
-            array = array.toarray().ravel()
+            array = _amplitudes(op) if encoding is None else op.data[0]
         self._append(Start(encoding, qubits), array)
+        self._used_wires.update(op.wires)
 
-    def add(self, op: Any, wires: list[int]) -> None:
-        kind = type(op)
+    def add(self, op: Any) -> None:
+        kind, wires = type(op), [self._numbers[wire] for wire in op.wires]
         if kind in _GATES:
             self._gate(_GATES[kind], wires, *op.data)
         elif kind is qml.Rot:
             for name, angle in zip(("rz", "ry", "rz"), op.data, strict=True):
                 self._gate(name, wires, angle)
         elif kind in (qml.MultiRZ, qml.PauliRot):
-            name, moved = rotation(op.hyperparameters.get("pauli_word", "Z" * len(wires)), wires)
-            self._gate(name or GLOBAL_PHASE, moved, op.data[0] if name else op.data[0] / -2)
+            letters = op.hyperparameters.get("pauli_word", "Z" * len(wires))
+            self._rotation(letters, wires, op.data[0])
+        elif _is_pauli_exponential(op):
+            ((word, weight),) = op.base.pauli_rep.items()
+            self._rotation("".join(word[wire] for wire in op.wires), wires, 2j * op.coeff * weight)
         elif kind is qml.GlobalPhase:
-            self._gate(GLOBAL_PHASE, (), -op.data[0])
+            self._gate(GLOBAL_PHASE, (), -parameters.tensor(op.data[0]))
         elif kind in _TEMPLATES:
-            _TEMPLATES[kind](self, op, _tensor(op.data[0]), wires)
-        elif _has_controlled_matrix(op):
+            _TEMPLATES[kind](self, op, parameters.tensor(op.data[0]), wires)
+        elif isinstance(op, qml.StatePrep):
+            self._later_state(op, wires)
+        elif matrices.is_controlled_matrix(op):
             count = len(op.control_wires)
             controls = tuple(zip(wires[:count], map(bool, op.control_values), strict=True))
-            self._append(Matrix(tuple(wires[count:]), controls), _matrix(op.base))
+            self._append(Matrix(tuple(wires[count:]), controls), matrices.matrix(op.base))
         elif kind is not qml.Identity:
-            self._append(Matrix(tuple(wires), (), isinstance(op, qml.Projector)), _matrix(op))
+            stage = Matrix(tuple(wires), normalises=isinstance(op, qml.Projector))
+            self._append(stage, matrices.matrix(op))
+        if kind not in (qml.Identity, qml.GlobalPhase):
+            self._used_wires.update(op.wires)
 
     def flush(self) -> None:
         for layer, angles in self._pending.finished():
             self.stages.append(Gates(layer, bool(angles)))
             if angles:
-                self.arrays.append(qml.math.stack(angles, axis=-1))
+                stacked = qml.math.stack(angles, axis=-1)
+                self.arrays.append(parameters.as_angles(stacked, self._real))
         self._pending = Layers()
 
     def _gate(self, name: str, wires: Sequence[int], angle: Any = None) -> None:
         # Angles that all rows share stay apart from the others, since they cost less.
-        angle = _tensor(angle)
+        angle = parameters.tensor(angle)
         self._pending.add(name, wires, angle, (type(angle), getattr(angle, "shape", ())))
+
+    def _rotation(self, letters: str, wires: Sequence[int], angle: Any) -> None:
+        name, moved = rotation(letters, wires)
+        if moved:
+            self._gate(name, moved, angle)
+        else:
+            self._gate(GLOBAL_PHASE, (), parameters.tensor(angle) / -2)
+
+    def _later_state(self, op: Any, wires: list[int]) -> None:
+        if self._used_wires.isdisjoint(op.wires):
+            # The decomposition has no derivative where amplitudes are 0. It too ignores the norm.
+            self._append(Matrix(tuple(wires), normalises=True), _amplitudes(op)[..., None])
+            return
+        parts = qml.tape.QuantumScript(op.decomposition())
+        (gates,), _ = preprocess.decompose(parts, is_supported, name="qdp_jax.qubit")
+        for gate in gates.operations:
+            self.add(gate)
 
     def _append(self, stage: Stage, array: Any) -> None:
         self.flush()
         self.stages.append(stage)
-        self.arrays.append(_tensor(array))
+        self.arrays.append(parameters.tensor(array))
 
     def _layer(self, name: str, places: Sequence[Sequence[int]], angles: Any) -> None:
         if places:
-            self._append(Gates(Layer(name, tuple(map(tuple, places))), True), angles)
+            layer = Layer(name, tuple(map(tuple, places)))
+            self._append(Gates(layer, has_angles=True), parameters.as_angles(angles, self._real))
 
     def _ring(self, name: str, wires: list[int], reach: int, count: int) -> None:
         for k in range(count):
@@ -178,7 +187,8 @@ class _Translation:
         self._layer(_GATES[op.hyperparameters["rotation"]], _each(wires), x)
 
     def _iqp_embedding(self, op: Any, x: Any, wires: list[int]) -> None:
-        pairs = _pattern(op)
+        # As floats, since products of integers overflow.
+        x, pairs = x * 1.0, _pattern(op)
         products = x[..., [i for i, _ in pairs]] * x[..., [j for _, j in pairs]] if pairs else None
         for _ in range(op.hyperparameters["n_repeats"]):
             for place in _each(wires):
@@ -208,16 +218,15 @@ _TEMPLATES: dict[type, Callable[..., None]] = {
 
 
 def _each(wires: list[int]) -> list[tuple[int, ...]]:
-    return list(itertools.combinations(wires, 1))
+    return [(wire,) for wire in wires]
 
 
 def _pattern(op: Any) -> list[list[int]]:
     return [op.wires.indices(list(pair)) for pair in op.hyperparameters["pattern"]]
 
 
-def _tensor(value: Any) -> Any:
-    return qml.math.stack(list(map(_tensor, value))) if isinstance(value, list | tuple) else value
-
-
-def _matrix(op: Any) -> Any:
-    return op.matrix() if op.has_matrix else np.asarray(op.sparse_matrix().toarray())
+def _amplitudes(op: Any) -> Any:
+    if not isinstance(op, qml.StatePrep):
+        return qml.math.reshape(op.state_vector(), (-1,))
+    (state,) = op.data
+    return state.toarray().ravel() if scipy.sparse.issparse(state) else parameters.tensor(state)

@@ -1,4 +1,4 @@
-"""A tape's structure as a hashable JAX function of its parameters. It knows no PennyLane."""
+"""A circuit's structure and readouts, as a hashable JAX function of its parameters."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from qdp_jax._circuits import readout
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.spec import EncoderSpec
+from qdp_jax.compat._translation import angles
 from qdp_jax.compat._translation.layers import Layer
 
 
@@ -28,11 +29,14 @@ class Gates(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A matrix on `wires`. It acts only where each (wire, value) of `controls` is met."""
+    """A matrix on `wires`. It acts only where each (wire, value) of `controls` is met.
+
+    A matrix of one column prepares a state, on wires that are at |0⟩.
+    """
 
     wires: tuple[int, ...]
     controls: tuple[tuple[int, bool], ...] = ()
-    postselects: bool = False
+    normalises: bool = False
 
 
 Stage = Start | Gates | Matrix
@@ -54,6 +58,10 @@ class Readouts(NamedTuple):
     shots: int = 0
     state: bool = False
 
+    @property
+    def result_count(self) -> int:
+        return len(self.marginals) + sum(map(bool, (self.words, self.shots, self.state)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
@@ -66,7 +74,7 @@ class Simulation:
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         wanted, source = self.readouts, self._evolved(iter(arrays))
-        if bool(wanted.words) + len(wanted.marginals) + bool(wanted.shots) + wanted.state > 1:
+        if wanted.result_count > 1:
             # Each readout of a circuit would run it again.
             source = _state(source)
         results = []
@@ -89,14 +97,15 @@ class Simulation:
             else:
                 if not isinstance(source, Circuit):
                     source = Circuit(self.qubits, initial=source, order="big", dtype=self.dtype)
-                source = stage.layer.after(source, next(arrays).real if stage.has_angles else None)
+                values = angles.real(next(arrays)) if stage.has_angles else None
+                source = stage.layer.after(source, values)
         return source
 
     def _started(self, start: Start, x: jax.Array) -> jax.Array:
         if start.encoding is not None:
             x = EncoderSpec(start.encoding, self.dtype)(x)
         # The other wires are the low bits, and 0.
-        spare = (1 << self.qubits - start.qubits) - 1
+        spare = (1 << (self.qubits - start.qubits)) - 1
         padding = [(0, 0, 0)] * (x.ndim - 1) + [(0, spare, spare)]
         return jax.lax.pad(x.astype(self.dtype), np.zeros((), self.dtype), padding)
 
@@ -104,17 +113,16 @@ class Simulation:
         axes = [wire - self.qubits for wire in stage.wires]
         last, bits = list(range(-len(axes), 0)), (2,) * self.qubits
         moved = jnp.moveaxis(states.reshape(*states.shape[:-1], *bits), axes, last)
-        columns = moved.reshape(*states.shape[:-1], -1, matrix.shape[-1])
+        columns = moved.reshape(*states.shape[:-1], -1, 1 << len(axes))[..., : matrix.shape[-1]]
         with jax.numpy_rank_promotion("allow"):
             product = jnp.einsum("...ij,...rj->...ri", matrix, columns, precision="highest")
             batch = product.shape[:-2]
             result = jnp.moveaxis(product.reshape(*batch, *bits), last, axes).reshape(*batch, -1)
             index = jnp.arange(1 << self.qubits, dtype=np.int32)
             for wire, value in stage.controls:
-                result = jnp.where(
-                    index >> self.qubits - 1 - wire & 1 == int(value), result, states
-                )
-        if not stage.postselects:
+                bit = (index >> (self.qubits - 1 - wire)) & 1
+                result = jnp.where(bit == int(value), result, states)
+        if not stage.normalises:
             return result
         norm = jnp.linalg.norm(result, axis=-1, keepdims=True)
         # An impossible outcome leaves only rounding errors, which must not be taken for a state.

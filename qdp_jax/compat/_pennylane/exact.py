@@ -1,0 +1,108 @@
+"""Measurements without shots. Those with no readout get the state, and PennyLane's own code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pennylane as qml
+from pennylane.devices import qubit
+from pennylane.measurements import (
+    ExpectationMP,
+    ProbabilityMP,
+    VarianceMP,
+)
+
+from qdp_jax.compat._pennylane import observables
+from qdp_jax.compat._pennylane.measurements import Numbers, by_qubit, one_or_all, renumbered
+from qdp_jax.compat._translation.simulation import Readouts
+
+
+class Exact:
+    """The measurements of a tape without shots."""
+
+    rotations = ()
+
+    def __init__(self, tape: Any, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._words: dict[str, int] = {}
+        self._marginals: list[tuple[int, ...]] = []
+        self._needs_state = False
+        self._values = [self._planned(measurement) for measurement in tape.measurements]
+        words, marginals = tuple(self._words), tuple(self._marginals)
+        self.readouts = Readouts(words, marginals, state=self._needs_state)
+
+    def values(self, results: Sequence[Any], key: Any) -> Any:
+        return one_or_all([value(results) for value in self._values])
+
+    def _planned(self, measurement: Any) -> Callable[[Sequence[Any]], Any]:
+        kind, observable = type(measurement), measurement.obs
+        sentence = getattr(observable, "pauli_rep", None)
+        if kind in (ExpectationMP, VarianceMP) and sentence and _has_scalar_weights(sentence):
+            if kind is ExpectationMP:
+                return self._mean(sentence)
+            return self._variance(sentence)
+        if kind is ProbabilityMP and observable is None and measurement.mv is None:
+            number = len(self._marginals)
+            self._marginals.append(tuple(self._numbers[wire] for wire in measurement.wires))
+            # The words' expectations, if there are any, come first.
+            return lambda results: results[number + 1 if self._words else number]
+        self._needs_state = True
+        mapped = renumbered(measurement, self._numbers)
+        return lambda results: _from_state(mapped, results[-1])
+
+    def _mean(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
+        total = self._sum(sentence)
+        return lambda results: observables.nan_unless_hermitian(sentence, total(results))
+
+    def _variance(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
+        # A constant changes no variance, and the rounding of its square would swamp a small one.
+        centred = qml.pauli.PauliSentence(
+            {word: weight * (1.0 if word else 0.0) for word, weight in sentence.items()}
+        )
+        mean, square = self._sum(centred), self._sum(centred @ centred)
+        return lambda results: observables.nan_unless_hermitian(
+            sentence, square(results) - mean(results) ** 2
+        )
+
+    def _sum(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
+        columns = []
+        for word in sentence:
+            text = " ".join(sorted(f"{p}{self._numbers[wire]}" for wire, p in word.items()))
+            columns.append(self._words.setdefault(text or "I", len(self._words)))
+        weights = list(sentence.values())
+        if len(weights) == 1 and type(weights[0]) in (int, float) and weights[0] == 1:
+            return lambda results: results[0][..., columns[0]][()]
+
+        def total(results: Sequence[Any]) -> Any:
+            terms, factors = results[0][..., np.array(columns)], qml.math.stack(weights)
+            if "complex" in qml.math.get_dtype_name(factors):
+                factors = qml.math.real(factors)
+            factors = qml.math.reshape(_like(factors, terms), (1,) * (terms.ndim - 1) + (-1,))
+            return qml.math.sum(terms * factors, axis=-1)
+
+        return total
+
+
+def _has_scalar_weights(sentence: Any) -> bool:
+    return not any(getattr(weight, "ndim", 0) for weight in sentence.values())
+
+
+def _like(values: Any, other: Any) -> Any:
+    """`values` in the framework, on the device and of the type of `other`."""
+    if qml.math.get_interface(other) != "torch":
+        return values.astype(other.dtype)
+    is_tensor = qml.math.get_interface(values) == "torch"
+    return values.to(other) if is_tensor else other.new_tensor(values)
+
+
+def _from_state(measurement: Any, states: Any) -> Any:
+    qubits = states.shape[-1].bit_length() - 1
+    if type(measurement) is ExpectationMP and isinstance(measurement.obs, qml.SparseHamiltonian):
+        # PennyLane's own way is through SciPy, which has no derivatives.
+        entries = measurement.obs.sparse_matrix(wire_order=range(qubits)).tocoo()
+        bra, ket = (states[..., index.astype(np.int64)] for index in (entries.row, entries.col))
+        values = _like(entries.data.reshape((1,) * (states.ndim - 1) + (-1,)), states)
+        return qml.math.real(qml.math.sum(qml.math.conj(bra) * values * ket, axis=-1))
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        return qubit.measure(measurement, by_qubit(states), states.ndim > 1)

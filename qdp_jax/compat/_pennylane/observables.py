@@ -1,0 +1,52 @@
+"""Which observables the device measures."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pennylane as qml
+
+from qdp_jax.compat._pennylane import parameters
+
+# An imaginary part this much smaller than the largest weight is taken for a rounding error.
+_TOLERANCE = 1e-6
+
+
+def is_supported(observable: Any) -> bool:
+    if isinstance(observable, qml.ops.CompositeOp):
+        return all(map(is_supported, observable.operands))
+    if isinstance(observable, qml.ops.SymbolicOp):
+        return is_supported(observable.base)
+    return observable.has_diagonalizing_gates or isinstance(observable, qml.SparseHamiltonian)
+
+
+@qml.transform
+def require_hermitian(tape: Any) -> Any:
+    """Refuses a sum of Pauli products with complex weights, whose values are not real."""
+    for measurement in tape.measurements:
+        sentence = getattr(measurement.obs, "pauli_rep", None)
+        if not sentence or not _has_complex_type(sentence):
+            continue
+        weights = [parameters.known_value(weight) for weight in sentence.values()]
+        known = [np.ravel(weight) for weight in weights if weight is not None]
+        if len(known) == len(weights) and _is_complex(np.concatenate(known)):
+            raise qml.exceptions.DeviceError(
+                f"The observable {measurement.obs} is not Hermitian, which is not supported with "
+                "qdp_jax.qubit. Measure its Hermitian and anti-Hermitian parts apart."
+            )
+    return (tape,), qml.devices.preprocess.null_postprocessing
+
+
+def nan_unless_hermitian(sentence: Any, values: Any) -> Any:
+    """The same check for weights that JAX traces, where nothing can raise."""
+    if not _has_complex_type(sentence) or not any(map(qml.math.is_abstract, sentence.values())):
+        return values
+    return jnp.where(_is_complex(jnp.stack(list(sentence.values()))), np.nan, values)
+
+
+def _has_complex_type(sentence: Any) -> bool:
+    return any(map(parameters.has_complex_type, sentence.values()))
+
+
+def _is_complex(weights: Any) -> Any:
+    return abs(weights.imag).max() > _TOLERANCE * abs(weights).max()
