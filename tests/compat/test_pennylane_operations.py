@@ -15,6 +15,7 @@ from tests.compat.pennylane_peer import (
     uniform,
     unitary,
 )
+from tests.interop.common import peer
 
 pytestmark = MARKS
 
@@ -154,20 +155,24 @@ def test_mid_circuit_measurements(postselect):
     agree(ours(circuit, 2)(1.1), both(circuit)[1](1.1))
 
 
-@pytest.mark.parametrize(
-    "gate",
-    [
-        lambda x: qml.RZ(x, 0),
-        lambda x: qml.GlobalPhase(x),
-        lambda x: qml.evolve(qml.X(0) @ qml.Y(1), x),
-    ],
-)
+@pytest.mark.parametrize("gate", [lambda x: qml.RZ(x, 0), qml.GlobalPhase])
 def test_a_complex_angle_is_refused_or_gives_nan(gate):
     node = ours(lambda x: (gate(x), qml.expval(qml.Z(0)))[1])
-    with pytest.raises(qml.exceptions.DeviceError, match="must be real"):
+    with pytest.raises(qml.exceptions.DeviceError, match=r"must be real.*0\.5j"):
         node(0.3 + 0.5j)
     found = jax.jit(jax.vmap(node))(jnp.array([0.3 + 0.5j, 0j]))
     np.testing.assert_allclose(found, [np.nan, 1], atol=1e-6)
+
+
+def test_an_exponential_that_is_not_unitary_is_its_matrix_or_nan():
+    def circuit(factor):
+        qml.exp(qml.X(0) @ qml.Y(1), factor)
+        qml.RY(0.4, 0)
+        return qml.state()
+
+    mine, theirs = both(circuit)
+    agree(mine(0.5), theirs(0.5))
+    assert np.isnan(jax.jit(mine)(0.5)).all()
 
 
 def test_the_evolution_of_a_sum_and_its_gradient_under_autograd():
@@ -183,6 +188,19 @@ def test_the_evolution_of_a_sum_and_its_gradient_under_autograd():
     slope = (theirs(0.8 + 1e-6) - theirs(0.8 - 1e-6)) / 2e-6
     agree(np.asarray(qml.grad(mine)(qml.numpy.array(0.8))), slope, 1e-8)
     assert abs(slope) > 0.1
+
+
+def test_evolutions_under_modifiers_take_batches_of_tensors():
+    def circuit(time):
+        qml.AngleEmbedding(uniform(3), range(3))
+        for generator in 0.5 * qml.X(0) @ qml.Y(1), qml.X(0) + qml.Z(1):
+            qml.pow(qml.evolve(generator, time), 2)
+            qml.adjoint(qml.exp(generator, 0.3j * time))
+            qml.ctrl(qml.evolve(generator, time), 2, control_values=[0])
+        return qml.state()
+
+    (mine, theirs), times = both(circuit), uniform(2)
+    agree(mine(peer("torch").tensor(times)).numpy(), np.stack([theirs(time) for time in times]))
 
 
 def test_a_later_state_on_unused_wires_has_a_gradient_where_amplitudes_are_zero():

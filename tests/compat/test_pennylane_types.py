@@ -104,9 +104,7 @@ def test_random_circuits(seed, name):
     # Every type holds these exactly, and 8 bits hold neither their squares nor their negatives.
     shapes = [(), (), (), (), (), () if name in ("float", "int") else (ROWS,)]
     values = [np.array(random.integers(12, 20, shape), float) for shape in shapes]
-    mine, theirs = both(
-        random_circuit(seed), LABELS, diff_method=None if "torch" in name else "best"
-    )
+    mine, theirs = both(random_circuit(seed), LABELS)
     found = (jax.jit(mine) if name == "jit" else mine)(*map(TYPES[name], values))
     expected = theirs(*values)
     is_wide = name in ("float", "int", "int8", "uint8", "uint64", "complex128", "autograd", "torch")

@@ -111,13 +111,7 @@ class QubitDevice(qml.devices.Device):
             pipeline.add_transform(snapshots.record, self._debugger.snapshots)
         # After the wires are checked, so that those which this adds need not be the device's.
         pipeline.add_transform(qml.defer_measurements)
-        pipeline.add_transform(
-            preprocess.decompose,
-            stopping_condition=operations.is_supported,
-            target_gates=operations.GATE_NAMES,
-            num_work_wires=0,
-            name=_NAME,
-        )
+        pipeline.add_transform(operations.decompose)
         pipeline.add_transform(
             preprocess.validate_measurements,
             sample_measurements=lambda m: isinstance(m, (SampleMeasurement, *_SHADOWS)),

@@ -8,23 +8,18 @@ import pennylane as qml
 import scipy.sparse
 from pennylane.devices import preprocess
 
+from qdp_jax._circuits.gates import GATES
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax.compat import _presets
-from qdp_jax.compat._pennylane import embeddings, matrices, parameters
+from qdp_jax.compat._pennylane import embeddings, exponentials, matrices, parameters
 from qdp_jax.compat._translation.layers import GLOBAL_PHASE, Layer, Layers, rotation
 from qdp_jax.compat._translation.simulation import Gates, Matrix, Stage, Start
 
 # By exact type: an operation of the user's own may share a name with one, or derive from it.
-_GATES = {
-    **{qml.H: "h", qml.X: "x", qml.Y: "y", qml.Z: "z", qml.S: "s", qml.T: "t", qml.SX: "sx"},
-    **{qml.CNOT: "cx", qml.CY: "cy", qml.CZ: "cz", qml.SWAP: "swap", qml.Toffoli: "ccx"},
-    **{qml.RX: "rx", qml.RY: "ry", qml.RZ: "rz", qml.PhaseShift: "p"},
-    **{qml.CRX: "crx", qml.CRY: "cry", qml.CRZ: "crz", qml.ControlledPhaseShift: "cp"},
-    **{qml.IsingXX: "rxx", qml.IsingYY: "ryy", qml.IsingZZ: "rzz"},
-}
-_OTHER_GATES = qml.Rot, qml.MultiRZ, qml.PauliRot, qml.GlobalPhase, qml.Identity
+_GATES = {getattr(qml, kind.pennylane): kind.name for kind in GATES.values() if kind.pennylane}
+_OTHER_GATES = qml.MultiRZ, qml.PauliRot, qml.GlobalPhase, qml.Identity
 # What PennyLane's graph-based decomposition may aim for.
-GATE_NAMES = {kind.__name__ for kind in (*_GATES, *_OTHER_GATES, *matrices.GIVEN, qml.StatePrep)}
+_TARGETS = {kind.__name__ for kind in (*_GATES, *_OTHER_GATES, *matrices.GIVEN, qml.StatePrep)}
 
 
 def is_supported(op: Any) -> bool:
@@ -37,15 +32,29 @@ def is_supported(op: Any) -> bool:
         if kind is qml.BasicEntanglerLayers:
             return gate in (qml.RX, qml.RY, qml.RZ)
         return gate in (qml.CNOT, qml.CY, qml.CZ)
-    return isinstance(op, qml.StatePrep) or _is_pauli_exponential(op) or matrices.is_matrix(op)
-
-
-def _is_pauli_exponential(op: Any) -> bool:
-    """Whether it is a rotation, whose decomposition would drop the imaginary part of its angle."""
-    if not isinstance(op, qml.ops.Exp) or len(op.base.pauli_rep or ()) != 1:
+    if exponentials.is_rotation(op):
         return False
-    (weight,) = op.base.pauli_rep.values()
-    return not parameters.complex_values(2j * op.coeff * weight).size
+    return isinstance(op, qml.StatePrep) or matrices.is_matrix(op)
+
+
+@qml.transform
+def decompose(tape: Any) -> Any:
+    """Leaves only operations that are supported."""
+    return preprocess.decompose(
+        tape,
+        is_supported,
+        decomposer=_decomposition,
+        target_gates=_TARGETS,
+        num_work_wires=0,
+        name="qdp_jax.qubit",
+    )
+
+
+def _decomposition(op: Any) -> list[Any]:
+    with qml.QueuingManager.stop_recording():
+        return (
+            [exponentials.as_rotation(op)] if exponentials.is_rotation(op) else op.decomposition()
+        )
 
 
 def may_start(op: Any) -> bool:
@@ -112,17 +121,15 @@ class _Translation:
 
     def add(self, op: Any) -> None:
         kind, wires = type(op), [self._numbers[wire] for wire in op.wires]
-        if kind in _GATES:
+        if kind is qml.Rot:
+            # One by one, since only some of its angles may have a batch axis.
+            for axis, angle in zip("ZYZ", op.data, strict=True):
+                self._rotation(axis, wires, angle)
+        elif kind in _GATES:
             self._gate(_GATES[kind], wires, *op.data)
-        elif kind is qml.Rot:
-            for name, angle in zip(("rz", "ry", "rz"), op.data, strict=True):
-                self._gate(name, wires, angle)
         elif kind in (qml.MultiRZ, qml.PauliRot):
             letters = op.hyperparameters.get("pauli_word", "Z" * len(wires))
             self._rotation(letters, wires, op.data[0])
-        elif _is_pauli_exponential(op):
-            ((word, weight),) = op.base.pauli_rep.items()
-            self._rotation("".join(word[wire] for wire in op.wires), wires, 2j * op.coeff * weight)
         elif kind is qml.GlobalPhase:
             self._gate(GLOBAL_PHASE, (), -parameters.tensor(op.data[0]))
         elif kind in _TEMPLATES:
@@ -165,7 +172,7 @@ class _Translation:
             self._append(Matrix(tuple(wires), normalises=True), _amplitudes(op)[..., None])
             return
         parts = qml.tape.QuantumScript(op.decomposition())
-        (gates,), _ = preprocess.decompose(parts, is_supported, name="qdp_jax.qubit")
+        (gates,), _ = decompose(parts)
         for gate in gates.operations:
             self.add(gate)
 
@@ -192,21 +199,21 @@ class _Translation:
         products = x[..., [i for i, _ in pairs]] * x[..., [j for _, j in pairs]] if pairs else None
         for _ in range(op.hyperparameters["n_repeats"]):
             for place in _each(wires):
-                self._gate("h", place)
-            self._layer("rz", _each(wires), x)
-            self._layer("rzz", [(wires[i], wires[j]) for i, j in pairs], products)
+                self._gate(_GATES[qml.H], place)
+            self._layer(_GATES[qml.RZ], _each(wires), x)
+            self._layer(_GATES[qml.IsingZZ], [(wires[i], wires[j]) for i, j in pairs], products)
 
     def _strongly_entangling(self, op: Any, weights: Any, wires: list[int]) -> None:
         name = _GATES[op.hyperparameters["imprimitive"]]
         for number, reach in enumerate(op.hyperparameters["ranges"]):
-            self._layer("rot", _each(wires), weights[..., number, :, :])
+            self._layer(_GATES[qml.Rot], _each(wires), weights[..., number, :, :])
             self._ring(name, wires, reach, len(wires) if len(wires) > 1 else 0)
 
     def _basic_entangler(self, op: Any, weights: Any, wires: list[int]) -> None:
         name = _GATES[op.hyperparameters["rotation"]]
         for number in range(qml.math.shape(weights)[-2]):
             self._layer(name, _each(wires), weights[..., number, :])
-            self._ring("cx", wires, 1, len(wires) if len(wires) > 2 else len(wires) - 1)
+            self._ring(_GATES[qml.CNOT], wires, 1, len(wires) if len(wires) > 2 else len(wires) - 1)
 
 
 _TEMPLATES: dict[type, Callable[..., None]] = {

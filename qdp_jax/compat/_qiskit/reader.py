@@ -5,16 +5,14 @@ from typing import Any
 
 from qiskit.circuit import ParameterExpression, QuantumCircuit
 
+from qdp_jax._circuits.gates import GATES
 from qdp_jax.compat._qiskit import definitions
 from qdp_jax.compat._translation.expressions import Expression
 from qdp_jax.compat._translation.layers import GLOBAL_PHASE
 from qdp_jax.compat._translation.parametrised import Builder, ParametrisedCircuit
 
 # Qiskit's standard gates, as methods of `Circuit`. The rest are taken by their definitions.
-_GATES = {
-    name: [name]
-    for name in "h x y z s t sx cx cy cz swap ccx rx ry rz p crx cry crz cp rxx ryy rzz".split()
-} | {"id": [], "sdg": ["z", "s"], "tdg": ["z", "s", "t"], "sxdg": ["x", "sx"]}
+_GATES = {kind.qiskit: kind.name for kind in GATES.values() if kind.qiskit}
 _SYMPY_FUNCTIONS = {
     **{"Add": "sum", "Mul": "prod", "Pow": "pow", "Abs": "abs"},
     # SymPy brings these in itself, as when it rewrites abs(exp(a)).
@@ -44,13 +42,13 @@ class _Reader:
             # A gate of the user's own may have any name.
             name = instruction.name if instruction.is_standard_gate() else None
             if name in _GATES:
-                for method in _GATES[name]:
-                    self.builder.gate(method, places, *map(self._angle, instruction.params))
+                self.builder.gate(_GATES[name], places, *map(self._angle, instruction.params))
             elif name == "u":
+                # Every other definition ends in this gate, which has none.
                 theta, phi, lam = map(self._angle, instruction.params)
-                for method, angle in ("p", lam), ("ry", theta), ("p", phi):
-                    self.builder.gate(method, places, angle)
-            else:
+                for part, angle in ("p", lam), ("ry", theta), ("p", phi):
+                    self.builder.gate(_GATES[part], places, angle)
+            elif name != "id":
                 self.read(definitions.exact(instruction.operation), places)
 
     def _angle(self, value: Any) -> Expression:

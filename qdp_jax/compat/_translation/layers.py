@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from qdp_jax._circuits.circuit import Circuit
+from qdp_jax._circuits.gates import GATES
 
 # The name of exp(i angle), on no wires.
 GLOBAL_PHASE = "global_phase"
-_ROTATIONS = {"X": "rx", "Y": "ry", "Z": "rz", "XX": "rxx", "YY": "ryy", "ZZ": "rzz"}
+_ROTATIONS = {kind.letters: kind.name for kind in GATES.values() if kind.letters}
 
 
 class Layer(NamedTuple):
