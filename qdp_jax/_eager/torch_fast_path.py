@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,32 +31,20 @@ class _Form(NamedTuple):
     gpu: int
 
 
-class Key(NamedTuple):
-    """What tells a call from others."""
-
-    form: _Form
-    x64: bool
-    encoding: str
-    num_qubits: Any
-    num_qubits_type: type  # Tells 1 from 1.0 and True.
-    dtype: Any
-    invalid: Any
-    device: Any
-
-
 class _Shortcut(NamedTuple):
     encode: pinned_flag.FlaggingEncoder
     device: jax.Device
+    form: _Form
     needed_bytes: int
 
 
-_remembered: dict[Key, _Shortcut] = {}
+_remembered: dict[Hashable, _Shortcut] = {}
 
 
 def key_of(
     data: Any, x64: bool, encoding: Any, num_qubits: Any, dtype: Any, invalid: Any, device: Any
-) -> Key | None:
-    """None unless the call is on a GPU matrix, stored row by row."""
+) -> Hashable:
+    """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
     if (
         tensors_in.is_torch(data)
         and isinstance(encoding, str)  # A function may close over values that change.
@@ -66,8 +54,9 @@ def key_of(
         and len(shape := data.shape) == 2
         and data.is_contiguous()
     ):
-        form = _Form(shape, data.dtype, data.get_device())
-        return Key(form, x64, encoding, num_qubits, type(num_qubits), dtype, invalid, device)
+        # The type tells 1 from 1.0 and True.
+        options = encoding, num_qubits, type(num_qubits), dtype, invalid, device
+        return shape, data.dtype, data.get_device(), x64, options
     return None
 
 
@@ -87,8 +76,8 @@ def repeat(key: Any, tensor: Any, wrap: Callable[[jax.Array, Any], Any] | None =
         return None
     if memory.free_if_short(shortcut.needed_bytes, shortcut.device) is not None:
         return None
-    rows = _view(address, key.form)
-    stream = tensors_in.torch_stream(key.form.gpu)
+    rows = _view(address, shortcut.form)
+    stream = tensors_in.torch_stream(shortcut.form.gpu)
     if rows.is_deleted():
         _view.cache_clear()
         return None
@@ -116,8 +105,9 @@ def remember(key: Any, tensor: Any, job: Job, rows: Any, device: Any) -> None:
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
         encode = pinned_flag.encoder(job, rows.device, len(rows))
+        form = _Form(tensor.shape, tensor.dtype, tensor.get_device())
         with contextlib.suppress(TypeError):  # A keyword may not be hashable.
-            _remembered[key] = _Shortcut(encode, rows.device, len(rows) * job.state_bytes)
+            _remembered[key] = _Shortcut(encode, rows.device, form, len(rows) * job.state_bytes)
 
 
 @functools.lru_cache(_MAX_REMEMBERED)
