@@ -43,7 +43,7 @@ _remembered: dict[Hashable, _Shortcut] = {}
 
 def key_of(
     data: Any, x64: bool, encoding: Any, num_qubits: Any, dtype: Any, invalid: Any, device: Any
-) -> Hashable:
+) -> Any:
     """What tells a call from others. None unless it is on a GPU matrix, stored row by row."""
     if (
         tensors_in.is_torch(data)
