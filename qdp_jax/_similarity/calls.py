@@ -224,6 +224,8 @@ def _one_by_one(spec: Spec, rows: jax.Array, *constants: Any) -> jax.Array:
 
 def _refuse_mixing(spec: Spec, rows: Any, one_by_one: jax.Array) -> None:
     """A kernel gives a function one row at a time, so a mean over rows would be the row itself."""
+    if spec.ignores_spare_rows(rows.shape[-1], rows.dtype, 2, len(rows)):
+        return  # Its trace shows that it keeps rows apart, which saves compiling it again.
     traced, constants = spec.traced(rows)
     found = compiled(_largest_change, rows.shape, traced)(rows, one_by_one, *constants)
     if found > _MIXING_TOLERANCE:
