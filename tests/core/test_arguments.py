@@ -1,14 +1,12 @@
 """Bad arguments get errors that say what was wrong."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
 
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
+from tests.interop.common import python
 
 X = np.ones(3, np.float32)
 
@@ -65,4 +63,4 @@ def test_import_is_light():
         "jax.config.update('jax_num_cpu_devices', 3)\n"
         "assert len(jax.devices('cpu')) == 3"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    python("-c", program)

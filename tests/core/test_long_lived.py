@@ -1,6 +1,7 @@
 """What keeps a process healthy over many calls: shared and bounded code, and no hangs."""
 
 import gc
+import os
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,7 @@ from qdp_jax._upload import transfer
 from qdp_jax.pallas_kernels.arithmetic import turns
 from tests import oracle
 from tests.core.test_functions import compilations  # noqa: F401
+from tests.upload.common import KEEP_BYTECODE
 
 X = oracle.sample("phase", 2, (32,))
 
@@ -110,7 +112,8 @@ def test_a_sweep_over_factors_frees_their_tables():
 
 def run(program):
     command = [sys.executable, "-c", textwrap.dedent(program)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    options = {"capture_output": True, "text": True, "timeout": 120, "check": True}
+    return subprocess.run(command, env=os.environ | KEEP_BYTECODE, **options).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")

@@ -7,6 +7,8 @@ import warnings
 
 import pytest
 
+from tests.upload.common import KEEP_BYTECODE
+
 ROOT = pathlib.Path(__file__).parents[2]
 each_place = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -23,7 +25,7 @@ def python(*arguments, cwd=None, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_NUM"))}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=inherited | variables,
+        env=inherited | KEEP_BYTECODE | variables,
         cwd=cwd,
         capture_output=True,
         text=True,

@@ -5,8 +5,6 @@ import io
 import json
 import pathlib
 import pickle
-import subprocess
-import sys
 import tomllib
 
 import numpy as np
@@ -15,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import qdp_jax
 from tests.data.samples import unit_rows
+from tests.interop.common import python
 from tests.released import cases
 
 FOLDER = pathlib.Path(__file__).parent / "0.1.0"
@@ -130,7 +129,7 @@ def test_a_process_that_has_imported_nothing_loads_a_pickle():
         "import pickle; pickle.loads(b'cqdp_jax._families.normalise\\nNormalise\\n.');"
         f"pickle.load(open({str(FOLDER / 'objects.pickle')!r}, 'rb'))"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    python("-c", program)
 
 
 class PublicUnpickler(pickle.Unpickler):

@@ -48,7 +48,7 @@ def test_fidelity_gradients_sum_only_that_of_y(mode):
         results = compiled(*placed)
     assert collectives(compiled) == ["all-reduce"]
     assert results[0].sharding.is_equivalent_to(placed[0].sharding, 2)
-    jax.tree.map(close, results, gradients(x, y))
+    jax.tree.map(close, results, jax.jit(gradients)(x, y))
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit"])
@@ -89,7 +89,7 @@ def test_fidelity_matrices_mapped_over_a_sharded_axis(specs, mode):
     with under(mode, with_gradients, [x, y], specs) as (compiled, placed):
         matrices, gradients = compiled(*placed)
     close(matrices, abs(np.einsum("kaj,kbj->kab", oracle.angle(x), oracle.angle(y))) ** 2)
-    jax.tree.map(close, gradients, with_gradients(x, y)[1])
+    jax.tree.map(close, gradients, jax.jit(with_gradients)(x, y)[1])
     if mode == "explicit":
         assert matrices.sharding.is_equivalent_to(placed[0].sharding, 3)
 
@@ -141,7 +141,7 @@ def test_the_gradient_of_a_split_state(case):
 
     sharding = NamedSharding(cpu_mesh(), P(None, ALL))
     gradient = jax.jit(jax.grad(functools.partial(loss, out_sharding=sharding)))(x)
-    close(gradient, jax.grad(loss)(x), equal_nan=False)
+    close(gradient, jax.jit(jax.grad(loss))(x), equal_nan=False)
 
 
 @pytest.mark.parametrize("name", ["angle", "basis", "iqp", "amplitude"])
@@ -200,7 +200,7 @@ def test_rows_that_do_not_divide_over_the_devices():
 def test_the_gradient_of_an_encoder_on_uneven_shards():
     x, mesh = oracle.sample("iqp", 2, (8,)), cpu_mesh()
     gradient = jax.grad(lambda x: qdp_jax.iqp(x[:6])[:, 0].real.sum())
-    close(jax.jit(gradient)(jax.device_put(x, NamedSharding(mesh, P("a")))), gradient(x))
+    close(jax.jit(gradient)(jax.device_put(x, NamedSharding(mesh, P("a")))), jax.jit(gradient)(x))
 
 
 def test_mixed_placements_on_an_explicit_mesh():

@@ -158,7 +158,7 @@ def test_gradients_match_finite_differences(name, limit, x64):
 def test_an_invalid_row_spoils_no_gradient(name):
     x = oracle.sample(name, 2, (3,))
     x[1] = np.nan
-    gradient = jax.grad(lambda x: jnp.nansum(fidelity_kernel(x, encoding=name)))
+    gradient = jax.jit(jax.grad(lambda x: jnp.nansum(fidelity_kernel(x, encoding=name))))
     close(gradient(x), np.insert(gradient(x[::2]), 1, 0, axis=0))
 
 
@@ -242,14 +242,14 @@ def test_jacobians_of_a_symmetric_matrix():
         return jnp.square(x @ x.T) / jnp.outer(jnp.sum(x * x, 1), jnp.sum(x * x, 1))
 
     for jacobian in (jax.jacfwd, jax.jacrev):
-        close(jax.jit(jacobian(fidelity_kernel))(x), jacobian(explicit)(x))
+        close(jax.jit(jacobian(fidelity_kernel))(x), jax.jit(jacobian(explicit))(x))
 
 
 def test_the_second_derivative_at_orthogonal_states():
     def entry(angle):
         return fidelity_kernel(angle.reshape(1, 1), np.zeros((1, 1)), encoding="angle")[0, 0]
 
-    close(jax.hessian(entry)(jnp.float32(np.pi / 2)), 2)
+    close(jax.jit(jax.hessian(entry))(jnp.float32(np.pi / 2)), 2)
 
 
 def test_a_function_is_seen_as_it_is_now():

@@ -86,6 +86,7 @@ def test_an_invalid_row_spoils_no_gradient(implementation):
     )
     x[1] = 0
 
+    @jax.jit
     @functools.partial(jax.grad, argnums=(0, 1))
     def gradients(x, gamma):
         return jnp.nansum(projected_kernel(x, encoding=encoding, gamma=gamma))
@@ -138,7 +139,7 @@ def test_the_second_derivative_where_rounding_passes_one():
         return fidelity_kernel(jnp.array([[2, 3 + t]]), jnp.array([[2.0, 3.0]]))[0, 0]
 
     assert entry(0.0) <= 1
-    close(jax.hessian(entry)(0.0), -2 * (2 / 13) ** 2)
+    close(jax.jit(jax.hessian(entry))(0.0), -2 * (2 / 13) ** 2)
 
 
 @each_kernel
