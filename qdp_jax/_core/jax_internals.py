@@ -108,17 +108,6 @@ def uncommitted(array: jax.Array) -> jax.Array:
     return make(jax.typeof(array), array.sharding, [array], committed=False)
 
 
-def cpu_views(array: jax.Array, parts: int) -> list[jax.Array]:
-    """`jnp.split` of an array on a CPU, with no copy. `device_put` takes four times as long."""
-    from jax._src.interpreters.pxla import batched_device_put
-
-    views = np.split(np.asarray(array), parts)
-    aval = jax.typeof(array).update(shape=views[0].shape)
-    sharding, devices, committed = array.sharding, list(array.devices()), array.committed
-    with jax.enable_x64(True), jax.transfer_guard("allow"):
-        return [batched_device_put(aval, sharding, [v], devices, committed) for v in views]
-
-
 def has_started() -> bool:
     """Whether a backend is running. Every public way to ask would start one."""
     from jax._src.xla_bridge import backends_are_initialized
