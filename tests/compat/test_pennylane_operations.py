@@ -53,10 +53,15 @@ def test_random_circuits_and_their_gradients(seed, x64):
 
     angles, direction = uniform(32, seed=seed), uniform(16, seed=2) + 1j * uniform(16, seed=3)
     mine, theirs = both(circuit, LABELS[::-1])
-    state, pull = jax.vjp(mine, angles)
+
+    def projection(angles):
+        state = mine(angles)
+        return (state @ direction).real, state
+
+    gradient, state = jax.jit(jax.grad(projection, has_aux=True))(angles)
     agree(state, theirs(angles))
     expected = qml.grad(lambda x: qml.math.real(theirs(x) @ direction))(qml.numpy.array(angles))
-    agree(pull(direction)[0], np.asarray(expected))
+    agree(gradient, np.asarray(expected))
     assert np.abs(expected).max() > 0.1
 
 
@@ -103,8 +108,10 @@ def test_templates_and_their_gradients(name):
     x, direction = qml.numpy.array(uniform(*shape)), uniform(16) + 1j * uniform(16, seed=1)
     results = []
     for node in both(circuit, 4):
-        gradient = qml.grad(lambda x: qml.math.sum(qml.math.real(node(x) @ direction)))(x)  # noqa: B023
-        results.append([np.asarray(node(x)), np.asarray(gradient)])
+        pull, state = peer("autograd").make_vjp(node)(x)
+        results.append(
+            [np.asarray(state), np.asarray(pull(np.broadcast_to(direction, state.shape)))]
+        )
     agree(*results)
     assert np.abs(results[1][1]).max() > 0.01
 

@@ -111,6 +111,7 @@ def test_products_of_large_features_keep_their_phase(dtype, largest):
     assert found.dtype == np.complex64
     assert oracle.error(found, expected) < 1e-6
     if dtype != "float64":
+        assert oracle.error(function(jnp.asarray(x)).state(), expected) < 1e-6
         assert oracle.error(qdp_jax.encode(x, encoding=function), expected) < 1e-6
 
 

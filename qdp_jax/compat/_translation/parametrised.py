@@ -12,6 +12,7 @@ import numpy as np
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing
+from qdp_jax._core.programs import compiled
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax.compat._translation import angles
 from qdp_jax.compat._translation.expressions import Expression, evaluate
@@ -51,7 +52,7 @@ class ParametrisedCircuit:
         return Layer(GLOBAL_PHASE, ((),)).after(circuit, nothing)
 
 
-def _angles(formulas: Sequence[Expression], rows: Any, real: np.dtype) -> Any:
+def _angles(formulas: tuple[Expression, ...], rows: Any, real: np.dtype) -> Any:
     """The formulas' values, computed in float64, and rounded only once whole turns are taken off.
 
     A feature map multiplies features, so that float32 would miss its angles by whole radians.
@@ -60,6 +61,12 @@ def _angles(formulas: Sequence[Expression], rows: Any, real: np.dtype) -> Any:
         rows = np.zeros(0)
     if isinstance(rows, np.ndarray):
         return angles.reduced(angles.real(evaluate(formulas, rows.astype(np.float64))), real)
+    if isinstance(rows, jax.core.Tracer):
+        return _angles_in_jax(formulas, real, rows)
+    return compiled(_angles_in_jax, rows.shape, formulas, real)(rows)
+
+
+def _angles_in_jax(formulas: Sequence[Expression], real: np.dtype, rows: jax.Array) -> jax.Array:
     if checks.is_wide(real):
         return angles.real(evaluate(formulas, rows.astype(real)))
     if formulas[0].name == "column" and rows.dtype == real:
