@@ -7,8 +7,9 @@ import jax
 
 def restore() -> None:
     """Adds what is missing from this version of JAX. No program that ran without it is affected."""
-    if not hasattr(jax.core, "is_concrete"):
-        # PennyLane 0.45 calls this on every tracer, and JAX 0.11 removed it.
+    if "is_concrete" not in vars(jax.core):
+        # PennyLane 0.45 calls this on every tracer. JAX 0.11 removed it, and 0.10 warns at each
+        # look-up, even by `hasattr`.
         setattr(jax.core, "is_concrete", _is_concrete)  # noqa: B010
     if jax.__version_info__ < (0, 12):
         from jax._src import callback, effects
