@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 # Named after what it holds, so that asking for something else installs again.
 STAMP = $(VENV)/installed-$(1)-$(firstword $(shell echo '$(GPU) $(WITH)' | cksum))
-SOURCES := pyproject.toml $(wildcard ffi/*.cc ffi/*.h ffi/CMakeLists.txt)
+SOURCES := pyproject.toml $(wildcard ffi/CMakeLists.txt ffi/*/*)
 
 .PHONY: demo docs pictures test lint bench environment
 

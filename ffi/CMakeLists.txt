@@ -4,8 +4,8 @@ project(qdp_ffi LANGUAGES NONE)
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER OR NOT UNIX)
-  message(WARNING "The upload handler needs a C++17 compiler on Linux or macOS, and is left out. "
-                  "qdp-jax will upload by jax.device_put, which is several times slower.")
+  message(WARNING "The handlers need a C++17 compiler on Linux or macOS, and are left out. "
+                  "Circuits on a CPU and uploads to a GPU will be several times slower.")
   install(CODE "") # The installer expects something to run.
   return()
 endif()
@@ -22,9 +22,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
 
 find_package(Threads REQUIRED)
-add_library(pipeline OBJECT convert.cc device.cc driver.cc exchange.cc pinned_pool.cc source.cc
-                            tiling.cc transfer.cc view.cc workers.cc)
-target_link_libraries(pipeline PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+add_subdirectory(circuits)
+add_subdirectory(upload)
 
 # The headers come from jaxlib. The library runs on that version and on later ones.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
@@ -38,14 +37,15 @@ endif()
 list(GET jaxlib 0 jaxlib_folder)
 list(GET jaxlib 1 jaxlib_version)
 
-add_library(qdp_ffi MODULE handlers.cc python_api.cc)
+add_library(qdp_ffi MODULE circuits/handlers.cc upload/handlers.cc upload/python_api.cc)
 set_target_properties(qdp_ffi PROPERTIES SUFFIX .so)
 target_compile_definitions(qdp_ffi PRIVATE QDP_JAXLIB_VERSION="${jaxlib_version}")
 target_include_directories(qdp_ffi SYSTEM PRIVATE "${jaxlib_folder}/include")
-target_link_libraries(qdp_ffi PRIVATE pipeline)
-install(TARGETS qdp_ffi LIBRARY DESTINATION qdp_jax/_upload)
+target_link_libraries(qdp_ffi PRIVATE circuits pipeline)
+install(TARGETS qdp_ffi LIBRARY DESTINATION qdp_jax/_core)
 
-option(QDP_STRESS_TEST "Build the stress test and its stand-in for the GPU drivers" OFF)
-if(QDP_STRESS_TEST)
+option(QDP_TEST_PROGRAMS "Build the programs that run the handlers' code without XLA" OFF)
+if(QDP_TEST_PROGRAMS)
+  add_subdirectory(../tests/circuits/native runner)
   add_subdirectory(../tests/upload/native stress)
 endif()

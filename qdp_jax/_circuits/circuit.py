@@ -16,7 +16,7 @@ from qdp_jax._circuits.schedule import Phases
 from qdp_jax._circuits.states import Contents, Options, final_states
 from qdp_jax._core import checks
 from qdp_jax._core.backends import IMPLEMENTATIONS
-from qdp_jax._encodings.api import Implementation, Invalid, Order
+from qdp_jax._core.options import Implementation, Invalid, Order
 
 Wires = int | Iterable[int] | None
 # One pair or triple of wires, or a list of them.
@@ -44,7 +44,8 @@ class Circuit:
             `jax_enable_x64`.
         invalid: What fills a row with a NaN or infinite angle, "nan" or "zero". The row adds
             nothing to a gradient. With "nan", such an angle that all rows share makes it NaN.
-        implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
+        implementation: "pallas" for a GPU's kernels, "native" for a CPU's, "xla", "interpret", or
+            None for the fastest on the platform.
 
     Raises:
         ValueError: Here for an argument out of range. In a gate method, for a wire that is out of

@@ -1,6 +1,8 @@
 """The operations that hand a schedule, or Pauli products, to an engine."""
 
+import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.engines import engine_for
-from qdp_jax._circuits.engines.interface import Inputs, Wanted
+from qdp_jax._circuits.engines.interface import Engine, Inputs, Wanted
+from qdp_jax._circuits.engines.native import NativeEngine
+from qdp_jax._circuits.engines.plain import PlainEngine
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule
 from qdp_jax._core import programs
@@ -17,8 +20,46 @@ from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax.pallas_kernels.backend.target import Target
 
 
+class _EngineOp(RowOp):
+    """An operation that every engine has, forward and backward."""
+
+    @abc.abstractmethod
+    def forward(self, engine: Engine, *operands: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def backward(self, engine: Engine, positions: Sequence[int], *operands: jax.Array) -> Any: ...
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        return self.forward(PlainEngine(), *operands)
+
+    def kernel(self) -> Kernel:
+        return lambda target, *operands: self.forward(_engine_for(target), *operands)
+
+    def pull_back(self) -> Kernel:
+        return lambda target, *arguments: self.backward(_engine_for(target), *arguments)
+
+    def native(self) -> Kernel:
+        return functools.partial(self.forward, NativeEngine())
+
+    def native_pull_back(self) -> Kernel:
+        return functools.partial(self.backward, NativeEngine())
+
+    @property
+    def compiles_itself(self) -> bool:
+        return True
+
+
+def _engine_for(target: Target | None) -> Engine:
+    if target is None:
+        return PlainEngine()
+    # Pallas is slow to import, and a CPU does without it.
+    from qdp_jax._circuits.engines.gpu import GpuEngine
+
+    return GpuEngine(target)
+
+
 @dataclasses.dataclass(frozen=True)
-class Evolve(RowOp):
+class Evolve(_EngineOp):
     """From the fields of `Inputs` to the final states."""
 
     schedule: Schedule
@@ -37,26 +78,15 @@ class Evolve(RowOp):
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return 1 << self.schedule.qubits, self.dtype
 
-    def xla(self, *operands: jax.Array) -> jax.Array:
-        return self._states(None, *operands)
-
-    def kernel(self) -> Kernel:
-        return self._states
-
-    def pull_back(self) -> Kernel:
-        return self._cotangents
-
-    def _states(self, target: Target | None, *operands: jax.Array) -> jax.Array:
+    def forward(self, engine: Engine, *operands: jax.Array) -> jax.Array:
         fill = 0 if self.invalid == "zero" else np.nan
-        return engine_for(target).states(self.schedule, Inputs(*operands), self.dtype, fill)
+        return engine.states(self.schedule, Inputs(*operands), self.dtype, fill)
 
-    def _cotangents(
-        self, target: Target | None, positions: Sequence[int], *operands: jax.Array
-    ) -> list[Any]:
+    def backward(self, engine: Engine, positions: Sequence[int], *operands: jax.Array) -> list[Any]:
         *given, states, cotangents = operands
         inputs = Inputs(*given)
         wanted = Wanted(*(k in positions for k in range(len(Wanted._fields))))
-        results = engine_for(target).pull_back(self.schedule, inputs, wanted, states, cotangents)
+        results = engine.pull_back(self.schedule, inputs, wanted, states, cotangents)
         if self.invalid == "nan":
             results = programs.run(_spoiled, (), inputs.shared, results)
         return [results[k] for k in positions]
@@ -74,7 +104,7 @@ def _spoiled(shared: jax.Array, results: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Expectations(RowOp):
+class Expectations(_EngineOp):
     """From complex states to ⟨ψ|P|ψ⟩ for each of `paulis`."""
 
     paulis: tuple[Pauli, ...]
@@ -83,20 +113,11 @@ class Expectations(RowOp):
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return len(self.paulis), jnp.finfo(operands[0].dtype).dtype
 
-    def xla(self, *operands: jax.Array) -> jax.Array:
-        return self._values(None, *operands)
+    def forward(self, engine: Engine, *operands: jax.Array) -> jax.Array:
+        return engine.expectations(self.paulis, *operands)
 
-    def kernel(self) -> Kernel:
-        return self._values
-
-    def pull_back(self) -> Kernel:
-        return self._cotangents
-
-    def _values(self, target: Target | None, states: jax.Array) -> jax.Array:
-        return engine_for(target).expectations(self.paulis, states)
-
-    def _cotangents(
-        self, target: Target | None, _: Sequence[int], *operands: jax.Array
+    def backward(
+        self, engine: Engine, positions: Sequence[int], *operands: jax.Array
     ) -> list[jax.Array]:
         states, _values, cotangents = operands
-        return [engine_for(target).pull_back_expectations(self.paulis, states, cotangents)]
+        return [engine.pull_back_expectations(self.paulis, states, cotangents)]

@@ -16,7 +16,7 @@ from qdp_jax._circuits.operations import Expectations
 from qdp_jax._circuits.outcomes import DRAWING_BYTES, Probabilities, drawn
 from qdp_jax._circuits.schedule import Phases
 from qdp_jax._core import checks, memory, programs
-from qdp_jax._encodings.api import Order
+from qdp_jax._core.options import Order
 
 Observable = str | Mapping[str, Any]
 

@@ -1,4 +1,4 @@
-"""Chooses between the Pallas kernels and the plain-XLA forms, for the device being compiled for."""
+"""Chooses the Pallas kernels, the CPU engine or plain XLA, for the device being compiled for."""
 
 import re
 import warnings
@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 import jax
 
+from qdp_jax._core import cpu_engine
 from qdp_jax.pallas_kernels.backend import installed
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target, TooLargeError
 
-IMPLEMENTATIONS = (None, "pallas", "xla", "interpret")
+IMPLEMENTATIONS = (None, "pallas", "native", "xla", "interpret")
 T = TypeVar("T")
 
-_has_warned = False
+# The kinds of device whose fallback the user has been told of.
+_warned_of: set[str] = set()
 
 
 def target(implementation: str | None, platform: str | None, device: Any) -> Target | None:
     """The kernels' target, or None for the XLA form. `platform` is "cuda", "rocm" or None."""
-    if implementation == "xla":
+    if implementation in ("xla", "native"):
         return None
     if implementation == "interpret":
         return INTERPRETER
@@ -33,6 +35,22 @@ def target(implementation: str | None, platform: str | None, device: Any) -> Tar
     if platform is not None:
         _warn_once(reason)
     return None
+
+
+def uses_cpu_engine(implementation: str | None, is_cpu: bool) -> bool:
+    """Whether an operation that has a native form takes it."""
+    if implementation not in (None, "native"):
+        return False
+    reason = (
+        cpu_engine.obstacle() if is_cpu else "it is for programs that this process runs on a CPU"
+    )
+    if reason is None:
+        return True
+    if implementation == "native":
+        raise ValueError(f"implementation='native' cannot run here: {reason}.")
+    if is_cpu:
+        _warn_once(reason, "CPU")
+    return False
 
 
 def device_target(device: jax.Device, implementation: str | None = None) -> Target | None:
@@ -97,13 +115,12 @@ def _gpu(platform: str, device: Any) -> Target:
     return Target(platform, device.device_kind, name)
 
 
-def _warn_once(reason: str) -> None:
-    global _has_warned
-    if _has_warned:
+def _warn_once(reason: str, device: str = "GPU") -> None:
+    if device in _warned_of:
         return
-    _has_warned = True
+    _warned_of.add(device)
     warnings.warn(
-        f"qdp_jax is using its slower plain-XLA forms on this GPU: {reason}. "
+        f"qdp_jax is using its slower plain-XLA forms on this {device}: {reason}. "
         "Pass implementation='xla' to silence this.",
         RuntimeWarning,
         stacklevel=1,

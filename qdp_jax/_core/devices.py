@@ -20,9 +20,12 @@ def is_one_cpu_implied(leaves: Sequence[Any]) -> bool:
 
 
 def are_on_one_cpu(arrays: Sequence[Any]) -> bool:
-    """Whether an operation on these concrete arrays runs on one CPU device."""
+    """Whether an operation on these concrete arrays runs on one CPU device, with no mesh."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return False
     shardings = {x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed}
     if not shardings:
         return default_device().platform == "cpu"
-    devices = set().union(*(sharding.device_set for sharding in shardings))
-    return len(devices) == 1 and devices.pop().platform == "cpu"
+    first, *others = shardings
+    is_single = isinstance(first, jax.sharding.SingleDeviceSharding) and not others
+    return is_single and next(iter(first.device_set)).platform == "cpu"

@@ -36,6 +36,10 @@ def lowering_device(ctx: Any) -> Any:
     return mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else None
 
 
+def is_for_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def spans_devices(ctx: Any) -> bool:
     """Whether XLA will still partition this operation over several devices."""
     context = ctx.module_context.axis_context

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
-from qdp_jax._core import backends, jax_internals, memory, programs, row_sharding
+from qdp_jax._core import backends, devices, jax_internals, memory, programs, row_sharding
 from qdp_jax.pallas_kernels.backend.target import Target
 
 Kernel = Callable[..., Any]
@@ -66,6 +66,22 @@ class RowOp(abc.ABC):
         must return, the operands, the result and the result's cotangent.
         """
         return None
+
+    def native(self) -> Kernel | None:
+        """The form for the CPU engine, if there is one. It takes the operands."""
+        return None
+
+    def native_pull_back(self) -> Kernel | None:
+        """Its backward pass: as `pull_back`, without the target, or the result if there is none."""
+        return None
+
+    @property
+    def compiles_itself(self) -> bool:
+        """Whether the native forms take any batch axes, and keep their own compiled code.
+
+        Outside `jit` they are then called as they are, and the operation is no part of a key.
+        """
+        return False
 
     def for_derivatives(self) -> "RowOp":
         """The operation without shortcuts that hold only for the operands it was given."""
@@ -130,7 +146,7 @@ class _Derivative(RowOp):
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         if self.transposed and (pull_back := self.op.pull_back()):
             return pull_back(None, self.positions, *operands)
-        primals, directions = operands[: self.arity], [*operands[self.first_direction :]]
+        primals, directions = operands[: self.arity], list(operands[self.first_direction :])
         moved = [primals[k] for k in self.positions]
 
         def partial(values: Sequence[jax.Array]) -> list[jax.Array]:
@@ -149,13 +165,21 @@ class _Derivative(RowOp):
         kernel = self.op.backward_kernel()
         return None if kernel is None else lambda *arguments: [kernel(*arguments)]
 
+    def native(self) -> Kernel | None:
+        pull_back = self.op.native_pull_back() if self.transposed else None
+        return None if pull_back is None else functools.partial(pull_back, self.positions)
+
+    @property
+    def compiles_itself(self) -> bool:
+        return self.op.compiles_itself
+
     def unshared(self) -> RowOp | None:
         op = self.op.unshared()
         return None if op is None else dataclasses.replace(self, op=op)
 
 
 def _listed(op: RowOp, results: Any) -> list[Any]:
-    return [*results] if isinstance(op, _Derivative) else [results]
+    return list(results) if isinstance(op, _Derivative) else [results]
 
 
 def _apply(op: RowOp, *operands: jax.Array) -> list[jax.Array]:
@@ -242,7 +266,7 @@ def _in_turn(op: RowOp, operands: Sequence[jax.Array], mesh_axes: Any) -> list[j
     return function(operands)
 
 
-def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> list[jax.Array]:
+def _flattened(op: RowOp, form: Kernel, *operands: jax.Array) -> list[jax.Array]:
     batch = operands[0].shape[:-1]
     types = [
         ((*batch, width) if into is None else operands[into].shape, dtype)
@@ -256,15 +280,31 @@ def _flattened(op: RowOp, target: Target | None, *operands: jax.Array) -> list[j
         x if k in op.shared else x.reshape(math.prod(batch), x.shape[-1])
         for k, x in enumerate(operands)
     ]
-    kernel = op.kernel()
-
-    def form(target: Target | None) -> Any:
-        return op.xla(*rows) if target is None or kernel is None else kernel(target, *rows)
-
     # The forms mix types on purpose, whatever the caller asks of their own code.
     with jax.numpy_dtype_promotion("standard"):
-        results = _listed(op, backends.with_fallback(form, target, op.implementation))
+        results = _listed(op, form(*rows))
     return [result.reshape(shape) for result, (shape, _) in zip(results, types, strict=True)]
+
+
+def _form(ctx: Any, op: RowOp, platform: str | None) -> Kernel:
+    """The implementation to lower, as a function of rows."""
+    native, kernel = op.native(), op.kernel()
+    # An exported program may be run where the handlers are missing.
+    is_cpu = platform == "cpu" and not jax_internals.is_for_export(ctx)
+    if native is not None and backends.uses_cpu_engine(op.implementation, is_cpu):
+        return native
+    if kernel is None:
+        return op.xla
+    gpu = None if platform == "cpu" else platform
+    chosen = backends.target(op.implementation, gpu, jax_internals.lowering_device(ctx))
+
+    def form(*rows: jax.Array) -> Any:
+        def on(target: Target | None) -> Any:
+            return op.xla(*rows) if target is None else kernel(target, *rows)
+
+        return backends.with_fallback(on, chosen, op.implementation)
+
+    return form
 
 
 def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
@@ -276,10 +316,7 @@ def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
         )
         return mlir.lower_fun(function)(ctx, *values)
 
-    target = None
-    if op.kernel() is not None:
-        target = backends.target(op.implementation, platform, jax_internals.lowering_device(ctx))
-    function = functools.partial(_flattened, op, target)
+    function = functools.partial(_flattened, op, _form(ctx, op, platform))
     if jax_internals.spans_devices(ctx):
         function = row_sharding.partitioned(roles, function, [aval.ndim for aval in ctx.avals_in])
         ctx = jax_internals.with_concrete_mesh(ctx)
@@ -299,6 +336,11 @@ def _evaluate(*operands: jax.Array, op: RowOp) -> list[jax.Array]:
     memory.require_beside(operands, rows * row_bytes, "The results")
     # Left on, each of these settings would run the program unjitted, and so come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        is_direct = op.compiles_itself and devices.are_on_one_cpu(operands)
+        native = op.native() if is_direct else None
+        if native is not None and backends.uses_cpu_engine(op.implementation, True):
+            with jax.numpy_dtype_promotion("standard"):
+                return _listed(op, native(*operands))
         return programs.run(_apply, (op,), *operands)
 
 
@@ -310,5 +352,5 @@ ad.primitive_jvps[_rowwise_p] = _jvp
 ad.primitive_transposes[_rowwise_p] = _transpose
 batching.fancy_primitive_batchers[_rowwise_p] = _batch
 jax_internals.require_devices_when_lowering(_rowwise_p)
-for _platform in (None, "cuda", "rocm"):
+for _platform in (None, "cpu", "cuda", "rocm"):
     mlir.register_lowering(_rowwise_p, functools.partial(_lower, platform=_platform), _platform)

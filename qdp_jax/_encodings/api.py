@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from qdp_jax._core import checks
+from qdp_jax._core.options import Implementation, Invalid, Order
 from qdp_jax._encodings import builtin
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.families.normalise import Normalise
@@ -18,9 +19,6 @@ from qdp_jax._encodings.registry import register_encoder
 from qdp_jax._encodings.shared_docs import with_shared_docs
 from qdp_jax._encodings.spec import EncoderSpec
 
-Order = Literal["little", "big"]
-Invalid = Literal["nan", "zero"]
-Implementation = Literal["pallas", "xla", "interpret"] | None
 OutSharding = Sharding | PartitionSpec | None
 
 

@@ -16,7 +16,8 @@ dtype: complex64 by default, or complex128 for 64-bit floats under `jax_enable_x
     states may be asked for as float32 or float64.
 invalid: "nan" or "zero": what fills a row that has no state, such as one that holds a NaN.
     Its gradient is zero.
-implementation: "pallas", "xla", "interpret", or None for the fastest on the platform.
+implementation: "pallas", "xla", "interpret", or None for the fastest on the platform. The
+    entangling encodings also have "native", for a CPU.
 out_sharding: Where the result goes. By default it follows the input's batch axes; one that
     splits the last axis spreads each state over devices.""",
     "errors": """\

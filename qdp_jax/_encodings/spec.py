@@ -181,6 +181,11 @@ class EncoderSpec(Spec):
         """The checked operation, for states that are each spread over `devices`."""
         qubits = checks.qubit_count(self.qubits(width, input_dtype), devices)
         is_real = self.encoding.is_real(input_dtype)
+        if self.implementation == "native" and not self.encoding.has_native:
+            raise ValueError(
+                f"{self.encoding.name} has no native form, since plain XLA makes its states in one "
+                "pass on a CPU. Leave `implementation` out."
+            )
         return EncodeOp(
             self.encoding,
             qubits,

@@ -15,9 +15,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax._core import checks
+from qdp_jax._core.hadamard_layer import hadamard_layer
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax._encodings.families.base import EncodeOp
-from qdp_jax._encodings.families.diagonal import Angle, Diagonal, hadamard_layer
+from qdp_jax._encodings.families.diagonal import Angle, Diagonal
 from qdp_jax._encodings.families.normalise import Normalise, norm_of
 from qdp_jax._encodings.families.product import Factors, Product
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2

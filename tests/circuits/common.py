@@ -1,5 +1,6 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import qdp_jax
 from tests.circuits import oracle
@@ -72,11 +73,54 @@ def assert_relatively_close(actual, expected, bound=2e-5):
     assert error <= bound * size, error / size
 
 
-def sizes(**by_implementation):
-    """Parametrises `qubits` and `implementation`. A GPU compiles fast enough to take more sizes."""
-    cases = [
-        pytest.param(qubits, name, marks=[pytest.mark.gpu] * (name == "pallas"))
-        for name, counts in by_implementation.items()
-        for qubits in counts
-    ]
-    return pytest.mark.parametrize(("qubits", "implementation"), cases)
+def random_products(seed, qubits, count, letters="IXYZ"):
+    chosen = np.random.default_rng(seed).choice(list(letters), (count, qubits))
+    return [" ".join(f"{letter}{wire}" for wire, letter in enumerate(each)) for each in chosen]
+
+
+def _flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+
+
+def _slope(function, point, direction, step=1e-4):
+    """A fourth-order central difference."""
+
+    def at(t):
+        return function(*jax.tree.map(lambda x, d: x + t * step * d, point, direction))
+
+    return (8 * (at(1) - at(-1)) - at(2) + at(-2)) / (12 * step)
+
+
+def slopes_of(loss, point):
+    """For each argument, a random direction and the loss's slope along it."""
+    rng, slopes = np.random.default_rng(0), []
+
+    def direction_like(x):
+        real, imaginary = rng.normal(size=(2, *x.shape))
+        return real + 1j * imaginary if x.dtype.kind == "c" else real
+
+    for part in range(len(point)):
+        direction = list(jax.tree.map(np.zeros_like, point))
+        direction[part] = jax.tree.map(direction_like, point[part])
+        slopes.append((_flat(direction[part]), _slope(loss, list(point), direction)))
+    return slopes
+
+
+def assert_gradient(gradient, slopes, bound):
+    """Along a random direction, an error shows at about its own norm."""
+    for part, (direction, slope) in zip(gradient, slopes, strict=True):
+        error = (_flat(part) * direction).sum().real - slope
+        assert abs(error) < 3 * bound * np.linalg.norm(_flat(part))
+
+
+WEIGHTS, ROWS = np.float32([0.3, -0.8, 0.5]), np.float32([[0.1, 0.9], [1.2, -0.4], [0.6, 2.0]])
+
+
+def small_model(weights, x, **options):
+    circuit = qdp_jax.Circuit(2, **options).ry(x).ry(weights[:2]).cx((0, 1))
+    return qdp_jax.expectation(circuit.rx(weights[2], 1), "Z1")
+
+
+def closed_form(weights, x):
+    """What `small_model` gives."""
+    return jnp.cos(x[..., 0] + weights[0]) * jnp.cos(x[..., 1] + weights[1]) * jnp.cos(weights[2])

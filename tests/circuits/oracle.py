@@ -87,11 +87,19 @@ def states(qubits, calls, rows, initial=None, order="little"):
     return np.array(results)
 
 
-def expectation(states, text, order="little"):
+def images(states, text, order="little"):
+    """A Pauli product applied to each state."""
     results = []
     for state in np.asarray(states, complex):
-        changed = state
         for word in text.split():
-            changed = applied(PAULIS[word[0]], changed, [int(word[1:] or 0)], order)
-        results.append(np.vdot(state, changed).real)
+            state = applied(PAULIS[word[0]], state, [int(word[1:] or 0)], order)
+        results.append(state)
     return np.array(results)
+
+
+def expectation(states, text, order="little"):
+    return (np.conj(states) * images(states, text, order)).sum(1).real
+
+
+def expectations(states, products, order="little"):
+    return np.stack([expectation(states, text, order) for text in products], -1)

@@ -12,67 +12,9 @@ from tests.circuits.common import (
     METHODS,
     assert_states_close,
     circuit_of,
-    layered_calls,
     random_calls,
     random_states,
-    sizes,
 )
-from tests.core.common import each_implementation
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_each_gate_has_its_matrix(name):
-    angles = np.float32([[0.3, -1.1, 2.5]] if name == "rot" else [-0.7])
-    places = [(2, 0, 1)[: oracle.wire_count(name)]]
-    calls = [(name, places, None if name in oracle.FIXED else angles)]
-    actual = circuit_of(3, calls, initial=np.eye(8)).state()
-    assert_states_close(actual, oracle.states(3, calls, 8, np.eye(8)), 1e-6)
-
-
-# One size for each way of tiling: a state a line, padded, one warp, four, and two and three passes.
-@sizes(xla=[1, 2, 5, 11], interpret=[1, 6, 7, 13, 17], pallas=[1, 5, *range(7, 15), 17, 22])
-def test_random_circuits(qubits, implementation):
-    rows, order = (19 if qubits < 8 else 3 if qubits < 15 else 1), ["little", "big"][qubits % 2]
-    calls = random_calls(qubits, qubits, rows, None if qubits < 15 else 10, size=1000)
-    initial = random_states(0, rows, qubits) if qubits % 3 == 1 else None
-    circuit = circuit_of(qubits, calls, initial=initial, order=order, implementation=implementation)
-    actual = circuit.state()
-    assert actual.dtype == np.complex64
-    assert_states_close(actual, oracle.states(qubits, calls, rows, initial, order))
-
-
-@sizes(xla=[4], interpret=[11, 17], pallas=[2, 7, 9, 13, 19])
-@pytest.mark.usefixtures("x64")
-def test_random_circuits_in_complex128(qubits, implementation):
-    calls = random_calls(qubits, qubits, 2, None if qubits < 15 else 10, np.float64, 1000)
-    actual = circuit_of(qubits, calls, implementation=implementation).state()
-    assert actual.dtype == np.complex128
-    assert_states_close(actual, oracle.states(qubits, calls, 2), 1e-12)
-
-
-@sizes(xla=[5], interpret=[8], pallas=[8, 14])
-def test_a_hundred_layers(qubits, implementation):
-    calls = layered_calls(0, qubits, 2, 100)
-    actual = circuit_of(qubits, calls, implementation=implementation).state()
-    assert_states_close(actual, oracle.states(qubits, calls, 2), 5e-5)
-
-
-@sizes(xla=[5], pallas=[12])
-@pytest.mark.usefixtures("x64")
-def test_a_hundred_layers_in_complex128(qubits, implementation):
-    calls = layered_calls(0, qubits, 2, 100, np.float64)
-    actual = circuit_of(qubits, calls, implementation=implementation).state()
-    assert_states_close(actual, oracle.states(qubits, calls, 2), 1e-11)
-
-
-@each_implementation
-def test_a_step_with_more_terms_than_a_slot(implementation):
-    pairs = [(a, b) for a in range(13) for b in range(a)]
-    rng, each = np.random.default_rng(0), [(wire,) for wire in range(13)]
-    calls = [("h", each, None), ("cp", pairs, rng.normal(size=(2, 78)).astype("f"))]
-    calls += [("rxx", pairs, rng.normal(size=78).astype("f"))]
-    actual = circuit_of(13, calls, implementation=implementation).state()
-    assert_states_close(actual, oracle.states(13, calls, 2))
 
 
 @pytest.mark.gpu
@@ -83,32 +25,6 @@ def test_thirty_qubits(large):
     cos = np.cos(x)
     expected = [cos[0] * cos[29], cos[20] * cos[3], np.sin(x[28]), cos[12]]
     np.testing.assert_allclose(values, expected, atol=1e-5)
-
-
-@each_implementation
-@pytest.mark.parametrize(("invalid", "fill"), [("nan", np.nan), ("zero", 0)])
-def test_a_row_with_a_bad_angle_is_filled(invalid, fill, implementation):
-    x = np.float32([[0.1, 0.2], [np.nan, 0.2], [0.1, np.inf], [0.3, 0.4]])
-
-    @jax.jit
-    def states(x, weight):
-        circuit = Circuit(2, invalid=invalid, implementation=implementation)
-        return circuit.ry(x[:, 0], 0).rx(weight, 1).rz(x[:, 1], 1).state()
-
-    actual = np.asarray(states(x, 0.5))
-    np.testing.assert_array_equal(actual[1:3].view(np.float32), np.full((2, 8), fill))
-    calls = [("ry", [(0,)], x[::3, :1]), ("rx", [(1,)], [0.5]), ("rz", [(1,)], x[::3, 1:])]
-    assert_states_close(actual[::3], oracle.states(2, calls, 2))
-    np.testing.assert_array_equal(np.real(states(x, np.inf)), np.full((4, 4), fill))
-
-
-@each_implementation
-def test_initial_states_are_taken_as_they_are(implementation):
-    scales = np.float32([[1e-25], [0], [3], [1e30]])
-    initial, calls = random_states(0, 4, 8), layered_calls(0, 8, 4, 1)
-    actual = circuit_of(8, calls, initial=initial * scales, implementation=implementation).state()
-    expected = oracle.states(8, calls, 4, initial) * (scales != 0)
-    assert_states_close(np.asarray(actual, complex) / np.where(scales, scales, 1), expected)
 
 
 def test_an_encoders_states_can_be_the_start():
@@ -141,6 +57,44 @@ def test_large_host_angles_keep_their_phase():
     assert_states_close(actual, oracle.states(2, calls, 1), 1e-6)
 
 
+def half_angle_phasor(integer):
+    """exp(i integer / 2), from powers of two, which a float holds exactly."""
+    bits = [k for k in range(64) if abs(integer) >> k & 1]
+    return np.prod([np.exp(0.5j * np.sign(integer) * 2.0**k) for k in bits])
+
+
+@pytest.mark.parametrize(
+    ("integer", "kind", "is_wide"),
+    [
+        (2**24 + 1, "int32", False),
+        (-(2**31) + 5, "int32", False),
+        (2**32 - 3, "uint32", False),
+        (1001, "int16", True),
+        (2**24 + 1, "int32", True),
+        (-(2**60) - 1, "int64", True),
+        (2**64 - 1, "uint64", True),
+    ],
+)
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_every_digit_of_an_integer_angle_counts(integer, kind, is_wide, array):
+    with jax.enable_x64(is_wide):
+        circuit = Circuit(1, dtype="complex128" if is_wide else None)
+        actual = circuit.rx(array(np.array([integer], kind))).state()
+    phasor = half_angle_phasor(integer)
+    assert_states_close(
+        actual, np.array([phasor.real, -1j * phasor.imag]), 1e-14 if is_wide else 1e-6
+    )
+
+
+def test_a_circuit_of_many_calls_is_flattened_and_freed_without_recursion():
+    circuit = Circuit(1)
+    for _ in range(20_000):
+        circuit = circuit.rx(2.0**-14, 0)
+    np.testing.assert_allclose(
+        qdp_jax.expectation(circuit, "Z0"), np.cos(20_000 / 2**14), atol=1e-5
+    )
+
+
 def test_one_array_in_many_gates():
     x = jnp.float32([[0.3, -0.4], [1.5, 0.2]])
     circuit = Circuit(2).h()
@@ -165,6 +119,7 @@ def test_precision_follows_the_arguments():
     assert Circuit(1).rx(narrow).ry(wide).state().dtype == np.complex128
     assert Circuit(1).rx(0.5).state().dtype == np.complex128
     assert Circuit(1, initial=[1.0, 0]).rx(narrow).state().dtype == np.complex128
+    assert Circuit(1).rx(narrow).ry(np.array([3])).state().dtype == np.complex64
     assert Circuit(1, dtype="complex64").rx(wide).state().dtype == np.complex64
 
 

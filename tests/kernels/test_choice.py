@@ -23,7 +23,7 @@ X = np.ones((5, 3), np.float32)
 @pytest.fixture
 def with_triton(monkeypatch):
     """Pretends to have a version of Triton."""
-    monkeypatch.setattr(backends, "_has_warned", False)
+    monkeypatch.setattr(backends, "_warned_of", set())
     monkeypatch.setattr(launchers, "attributes", lambda *_: {})
     monkeypatch.setattr(launchers, "devices_like", lambda _: [])
     return lambda version: monkeypatch.setattr(installed, "triton_version", lambda: version)

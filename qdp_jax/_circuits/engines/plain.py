@@ -12,7 +12,7 @@ from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Want
 from qdp_jax._circuits.engines.pauli_groups import Groups
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule, Terms
-from qdp_jax._encodings.families.diagonal import hadamard_layer
+from qdp_jax._core.hadamard_layer import hadamard_layer
 from qdp_jax.pallas_kernels.arithmetic.turns import phasor_change
 from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -20,6 +21,7 @@ class Encoding(abc.ABC):
 
     name: ClassVar[str]
     accepts_complex: ClassVar[bool] = False
+    has_native: ClassVar[bool] = False
     # How many trailing axes of the argument make one row.
     row_axes: ClassVar[int] = 1
 
@@ -67,6 +69,14 @@ class Encoding(abc.ABC):
     def backward_kernel(self, op: "EncodeOp") -> Kernel | None:
         return None
 
+    def native(self, x: jax.Array, op: "EncodeOp") -> jax.Array:
+        """The states from the CPU engine, if it `has_native`."""
+        raise NotImplementedError
+
+    def native_gradient(self, op: "EncodeOp") -> Kernel | None:
+        """From rows and the states' cotangent to that of the rows."""
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class EncodeOp(RowOp):
@@ -109,3 +119,12 @@ class EncodeOp(RowOp):
 
     def backward_kernel(self) -> Kernel | None:
         return self.encoding.backward_kernel(self)
+
+    def native(self) -> Kernel | None:
+        return (
+            functools.partial(self.encoding.native, op=self) if self.encoding.has_native else None
+        )
+
+    def native_pull_back(self) -> Kernel | None:
+        gradient = self.encoding.native_gradient(self)
+        return None if gradient is None else lambda _, *operands: [gradient(*operands)]

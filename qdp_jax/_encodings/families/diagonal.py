@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._circuits.phase_layers import PhaseLayers
+from qdp_jax._core.hadamard_layer import hadamard_layer
 from qdp_jax._core.primitive import Kernel
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels.arithmetic.hadamard import hadamard_signs
 from qdp_jax.pallas_kernels.arithmetic.turns import (
     flagged,
     narrowed,
@@ -25,14 +26,14 @@ from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 
 # angle(factor, u) is factor·u, and angle(factor, u, v) is factor·u·v, in some additive unit.
 Angle = Callable[..., jax.Array]
-# Bits that one matrix product of the plain form transforms.
-_HADAMARD_BITS = 5
 # Derivatives take θ in blocks of this many bits, whose 29 terms just fit a tile of 32.
 _BLOCK_BITS = 7
 
 
 @dataclasses.dataclass(frozen=True)
 class Diagonal(Encoding):
+    has_native = True
+
     order: str = "little"
     repeats: int = 1
     final_hadamard: bool = False
@@ -82,6 +83,23 @@ class Diagonal(Encoding):
         for step in self.steps[1:]:
             states = states * phases if step == "D" else hadamard_layer(states)
         return op.masked(valid, states)
+
+    def native(self, x: jax.Array, op: EncodeOp) -> jax.Array:
+        return self._layers(x.astype(op.working_dtype(x)), op).states(op.dtype, op.fill)
+
+    def native_gradient(self, op: EncodeOp) -> Kernel:
+        def gradient(x: jax.Array, cotangent: jax.Array) -> jax.Array:
+            wide = x.astype(op.working_dtype(x))
+            layers = self._layers(wide, op)
+            _, pull_back = jax.vjp(lambda x: self.radians(x).terms, wide)
+            (result,) = pull_back(layers.gradient(cotangent).astype(wide.dtype))
+            return jnp.where(layers.valid.all(1, keepdims=True), result, 0).astype(x.dtype)
+
+        return gradient
+
+    def _layers(self, x: jax.Array, op: EncodeOp) -> PhaseLayers:
+        turns = self.turns(x, op.real_dtype).terms
+        return PhaseLayers(self.steps, op.qubits, turns, self.is_valid(x))
 
     def pallas(self, target: Target, x: jax.Array, op: EncodeOp) -> jax.Array:
         from qdp_jax.pallas_kernels.diagonal.states import diagonal_states
@@ -158,18 +176,3 @@ def _phasors_jvp(
     value = _phasors(encoding, real, *primals)
     _, change = jax.jvp(encoding.radians, primals, tangents)
     return value, phasor_change(value, _radians_everywhere(change, real))
-
-
-def hadamard_layer(states: jax.Array) -> jax.Array:
-    """A Hadamard on every qubit of (rows, 2**n) complex states."""
-    qubits = states.shape[1].bit_length() - 1
-    planes = jnp.stack([states.real, states.imag])
-    groups = -(-qubits // _HADAMARD_BITS)
-    for group in range(groups):
-        bits = (qubits + group) // groups
-        matrix = hadamard_signs(bits).astype(planes.dtype)
-        # Each product moves the bits it transforms from the top of the index to the bottom.
-        planes = planes.reshape(2 * len(states), 1 << bits, -1)
-        planes = jnp.einsum("sgr,gh->srh", planes, matrix, precision="highest")
-    re, im = planes.reshape(2, *states.shape) * 2 ** (-qubits / 2)
-    return jax.lax.complex(re, im)

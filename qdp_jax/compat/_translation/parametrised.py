@@ -83,6 +83,8 @@ def _angles_in_jax(formulas: Sequence[Expression], real: np.dtype, rows: jax.Arr
 class CircuitEncoding(Encoding):
     """The state that a circuit makes from |0⟩."""
 
+    has_native = True
+
     @abc.abstractmethod
     def circuit(self, width: int) -> ParametrisedCircuit:
         """The circuit for rows of this width. Raises if there is none."""
@@ -108,6 +110,9 @@ class CircuitEncoding(Encoding):
             implementation=op.implementation,
         )
         return op.masked(valid, circuit.state())
+
+    def native(self, x: jax.Array, op: EncodeOp) -> jax.Array:
+        return self.xla(x, op)
 
     def pallas(self, target: Target, x: jax.Array, op: EncodeOp) -> jax.Array:
         return self.xla(x, op)

@@ -1,0 +1,83 @@
+// Compiled once for each instruction set, with QDP_SYMBOL and QDP_NAME set for it.
+#include "x_products.h"
+#include "z_products.h"
+
+namespace qdp::circuits {
+namespace {
+
+// A block's runs are too short for the processor to read ahead by itself.
+constexpr size_t kPairsAhead = 1024 / kBytes;
+
+template <typename Real>
+void Load(const Real* row, Places places, Real imag_factor, Real* block) {
+  const size_t size = size_t{1} << places.bits;
+  for (size_t j = 0; j < size; ++j) {
+    const size_t ahead = places.base ^ places.offsets[(j + kPairsAhead) & (size - 1)];
+    __builtin_prefetch(Vectors(row) + 2 * ahead);
+    if (kBytes == 64) __builtin_prefetch(Vectors(row) + 2 * ahead + 1);
+    const auto [first, second] = PairAt(row, places.base ^ places.offsets[j]);
+    SetPair<Real>(block, j,
+                  {EveryOther<Real, 0>(first, second, EachLane<Real>{}),
+                   EveryOther<Real, 1>(first, second, EachLane<Real>{}) * imag_factor});
+  }
+}
+
+template <typename Real>
+void Store(const Real* block, Places places, Real real_factor, Real imag_factor, Real* row) {
+  for (size_t j = 0; j < size_t{1} << places.bits; ++j) {
+    const Complex<Real> value = PairAt(block, j);
+    const Vector<Real> re = value.re * real_factor, im = value.im * imag_factor;
+    SetPair<Real>(row, places.base ^ places.offsets[j],
+                  {Interleaved<Real, 0>(re, im, EachLane<Real>{}),
+                   Interleaved<Real, 1>(re, im, EachLane<Real>{})});
+  }
+}
+
+template <typename Real>
+void Pair(const Real* row, Partners partners, Real* values) {
+  const Exchange<Real> exchange(partners.lanes);
+  for (size_t j = 0; j < size_t{1} << partners.bits; ++j) {
+    const size_t place = partners.base + j;
+    Vectors(values)[j] = Vectors(row)[place] * exchange(Vectors(row)[place ^ partners.vectors]);
+  }
+}
+
+template <typename Real>
+void Weigh(const Real* row, Partners partners, const Real* values, bool adds, Real* result) {
+  const Exchange<Real> exchange(partners.lanes);
+  for (size_t j = 0; j < size_t{1} << partners.bits; ++j) {
+    const size_t place = partners.base + j;
+    Vector<Real> share = Vectors(values)[j] * exchange(Vectors(row)[place ^ partners.vectors]);
+    if (adds) share += Vectors(result)[place];
+    Vectors(result)[place] = share;
+  }
+}
+
+template <typename Real>
+void Drain(Real* sums, int count, double* totals) {
+  for (int k = 0; k < count; ++k) {
+    totals[k] += SumOfLanes<Real>(Vectors(sums)[k]);
+    Vectors(sums)[k] = Vector<Real>{};
+  }
+}
+
+template <typename Real>
+constexpr Kernels<Real> kKernels = {__builtin_ctz(kLanes<Real>),
+                                    kForwardTerms,
+                                    kBackwardTerms,
+                                    Load<Real>,
+                                    Store<Real>,
+                                    MakePhasors<Real>,
+                                    Rotate<Real>,
+                                    Multiply<Real>,
+                                    Collect<Real>,
+                                    Spread<Real>,
+                                    Pair<Real>,
+                                    Weigh<Real>,
+                                    Drain<Real>};
+
+}  // namespace
+
+extern const InstructionSet QDP_SYMBOL = {QDP_NAME, kKernels<float>, kKernels<double>};
+
+}  // namespace qdp::circuits

@@ -1,0 +1,233 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace qdp::circuits {
+namespace {
+
+// Longer steps are cut, so that planning takes linear time and a visit's tables stay small.
+constexpr size_t kMostStepRotations = 256;
+// A visit ends once its tables take this much of the L2 cache.
+constexpr int64_t kMostTableBytes = 384 << 10;
+constexpr size_t kMostVisitRotations = 1024;
+// Factoring out cosines makes the amplitudes larger. This keeps them far from overflowing.
+constexpr double kLeastScale = 0x1p-16;
+constexpr double kRadiansPerUnit = 2 * 3.14159265358979323846 * 0x1p-64;
+
+void SortByVectors(std::vector<ZProduct>& products, int first, int count) {
+  std::sort(products.begin() + first, products.begin() + first + count,
+            [](const ZProduct& a, const ZProduct& b) { return a.vectors < b.vectors; });
+}
+
+// Moves the items that `is_taken`, which sees them in order, to a list of their own.
+template <typename T, typename Predicate>
+std::vector<T> Take(std::vector<T>& items, Predicate is_taken) {
+  std::vector<T> taken;
+  taken.reserve(items.size());
+  size_t kept = 0;
+  for (const T& item : items) {
+    if (is_taken(item)) {
+      taken.push_back(item);
+    } else {
+      items[kept++] = item;
+    }
+  }
+  items.resize(kept);
+  return taken;
+}
+
+}  // namespace
+
+Planner::Planner(const Schedule& schedule, const Angles& angles, const Shape& shape,
+                 bool is_backward)
+    : angles_(angles), shape_(shape), is_backward_(is_backward) {
+  std::vector<Rotation> rotations;
+  bool is_needed = !is_backward || schedule.wants_initial;
+  const Term* end = schedule.terms.data() + schedule.terms.size();
+  for (const Term* term = schedule.terms.data(); term != end; ++term) {
+    if (rotations.empty() || rotations.back().mask != static_cast<uint32_t>(term->mask)) {
+      rotations.push_back({term, term, static_cast<uint32_t>(term->mask), false, false});
+    }
+    Rotation& rotation = rotations.back();
+    rotation.end = term + 1;
+    if (term->multiple) {
+      const bool is_wanted = angles.IsOwn(term->column) ? schedule.wants_own : schedule.wants_shared;
+      rotation.varies |= angles.Varies(term->column);
+      rotation.has_gradient |= is_backward && is_wanted;
+      is_needed |= rotation.has_gradient;
+    }
+    if (term + 1 == end || term[1].step != term->step) {
+      if (is_needed) AddSteps(term->step % 2, rotations);
+      rotations.clear();
+    }
+  }
+  if (is_backward) std::reverse(steps_.begin(), steps_.end());
+}
+
+void Planner::AddSteps(bool is_x, const std::vector<Rotation>& rotations) {
+  for (size_t first = 0; first < rotations.size(); first += kMostStepRotations) {
+    const size_t end = std::min(first + kMostStepRotations, rotations.size());
+    steps_.push_back({is_x, {rotations.begin() + first, rotations.begin() + end}});
+  }
+}
+
+const Visit* Planner::Next() {
+  if (visits_ && next_step_ == steps_.size()) return nullptr;
+  visit_ = {};
+  visit_.is_first = !visits_++;
+  visit_.scale = 1;
+  for (int bit = 0; bit < shape_.run_bits; ++bit) visit_.span.Add(1u << bit);
+  while (next_step_ < steps_.size()) {
+    const int64_t bytes = (visit_.shared_pairs + visit_.own_pairs) * shape_.pair_bytes +
+                          visit_.indices.size() * sizeof(uint16_t);
+    if (bytes > kMostTableBytes || visit_.rotations.size() > kMostVisitRotations) break;
+    Step& step = steps_[next_step_];
+    if (step.is_x) {
+      TakeXs(step.rotations);
+      if (!step.rotations.empty()) break;
+    } else {
+      TakeZs(step.rotations);
+    }
+    ++next_step_;
+  }
+  visit_.is_last = next_step_ == steps_.size();
+  Finish();
+  return &visit_;
+}
+
+// Takes as many as a block has room for.
+void Planner::TakeXs(std::vector<Rotation>& rotations) {
+  std::vector<Rotation> fitting = Take(rotations, [&](const Rotation& rotation) {
+    return visit_.span.Admit(VectorMask(rotation), shape_.block_bits);
+  });
+  while (!fitting.empty()) {
+    const bool varies = fitting[0].varies, is_in_lanes = !VectorMask(fitting[0]);
+    Span span;
+    int count = 0;
+    const std::vector<Rotation> together = Take(fitting, [&](const Rotation& rotation) {
+      if (count == shape_.pass_terms || rotation.varies != varies) return false;
+      const uint32_t mask = VectorMask(rotation);
+      if (is_in_lanes ? mask != 0 : !span.Add(visit_.span.Coordinates(mask))) return false;
+      ++count;
+      return true;
+    });
+    AddXPass(together, span.pivots());
+  }
+}
+
+void Planner::AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots) {
+  Pass pass = {};
+  pass.is_x = true;
+  pass.first_rotation = visit_.rotations.size();
+  pass.first_table = visit_.tables.size();
+  pass.tables = pass.x.count = rotations.size();
+  pass.gradient_factor = visit_.scale * visit_.scale;
+  pass.x.pivots = pivots;
+
+  double tangents[kMostPassTerms] = {}, scale = visit_.scale;
+  if (!rotations[0].varies) {
+    for (int k = 0; k < pass.x.count; ++k) {
+      const auto turns = static_cast<int64_t>(angles_.Phase(rotations[k].first, rotations[k].end, 0));
+      const double radians = kRadiansPerUnit * turns, cosine = std::cos(radians);
+      tangents[k] = (is_backward_ ? -std::sin(radians) : std::sin(radians)) / cosine;
+      scale *= cosine;
+    }
+    pass.x.is_factored = std::abs(scale) >= kLeastScale;
+  }
+  for (int k = 0; k < pass.x.count; ++k) {
+    pass.x.vectors[k] = visit_.span.Coordinates(VectorMask(rotations[k]));
+    pass.x.lanes[k] = LaneMask(rotations[k]);
+    visit_.products.push_back({0, 0, 0, static_cast<int32_t>(visit_.rotations.size())});
+    visit_.rotations.push_back(rotations[k]);
+    Table& table = AddTable({}, visit_.products.size() - 1, rotations[k].varies);
+    table.is_tangent = pass.x.is_factored;
+    table.tangent = tangents[k];
+  }
+  if (pass.x.is_factored) visit_.scale = scale;
+  visit_.passes.push_back(pass);
+}
+
+void Planner::TakeZs(const std::vector<Rotation>& rotations) {
+  Pass pass = {};
+  pass.first_rotation = visit_.rotations.size();
+  pass.first_table = visit_.tables.size();
+  pass.first_product = visit_.products.size();
+  pass.gradient_factor = visit_.scale * visit_.scale;
+  std::vector<int> shared, own;
+  for (const Rotation& rotation : rotations) {
+    const int slot = visit_.rotations.size();
+    visit_.rotations.push_back(rotation);
+    (rotation.varies ? own : shared).push_back(slot);
+    // Its mask over a block's vectors is known once the visit is finished.
+    if (rotation.has_gradient) {
+      visit_.products.push_back({0, LaneMask(rotation), VectorMask(rotation), slot});
+    }
+  }
+  pass.products = visit_.products.size() - pass.first_product;
+  AddZTables(std::move(shared), false);
+  AddZTables(std::move(own), true);
+  pass.tables = visit_.tables.size() - pass.first_table;
+  visit_.passes.push_back(pass);
+}
+
+// A table takes all the products whose masks over the vectors lie in a span of few bits.
+void Planner::AddZTables(std::vector<int> slots, bool varies) {
+  const int most_bits = varies ? shape_.own_table_bits : shape_.shared_table_bits;
+  while (!slots.empty()) {
+    Span span;
+    const int first_product = visit_.products.size();
+    const auto fits = [&](int slot) {
+      return span.Admit(VectorMask(visit_.rotations[slot]), most_bits);
+    };
+    for (int slot : Take(slots, fits)) {
+      const Rotation& rotation = visit_.rotations[slot];
+      visit_.products.push_back(
+          {span.Coordinates(VectorMask(rotation)), LaneMask(rotation), 0, slot});
+    }
+    Table& table = AddTable(span, first_product, varies);
+    SortByVectors(visit_.products, first_product, table.products);
+    table.first_index = visit_.indices.size();
+    visit_.indices.resize(visit_.indices.size() + (size_t{1} << shape_.block_bits));
+  }
+}
+
+// For the products from `first_product` on. It takes over the scale that is still to be applied.
+Table& Planner::AddTable(const Span& span, int first_product, bool varies) {
+  int64_t& pairs = varies ? visit_.own_pairs : visit_.shared_pairs;
+  Table& table = visit_.tables.emplace_back();
+  table.span = span;
+  table.first_product = first_product;
+  table.products = visit_.products.size() - first_product;
+  table.varies = varies;
+  table.offset = pairs;
+  table.scale = visit_.scale;
+  pairs += int64_t{1} << span.rank();
+  visit_.scale = 1;
+  return table;
+}
+
+// Fills the block up, and then says where its vectors are, in memory and in each table.
+void Planner::Finish() {
+  Span& span = visit_.span;
+  for (int bit = 0; span.rank() < shape_.block_bits; ++bit) span.Add(1u << bit);
+  visit_.offsets.resize(size_t{1} << shape_.block_bits);
+  FillLinear(span.basis(), span.rank(), visit_.offsets.data());
+  for (const Pass& pass : visit_.passes) {
+    if (pass.is_x) continue;
+    for (int k = pass.first_product; k < pass.first_product + pass.products; ++k) {
+      visit_.products[k].vectors = span.Parities(visit_.products[k].base);
+    }
+    SortByVectors(visit_.products, pass.first_product, pass.products);
+    for (int k = pass.first_table; k < pass.first_table + pass.tables; ++k) {
+      const Table& table = visit_.tables[k];
+      uint32_t images[32];
+      for (int bit = 0; bit < span.rank(); ++bit) {
+        images[bit] = table.span.Parities(span.basis()[bit]);
+      }
+      FillLinear(images, span.rank(), visit_.indices.data() + table.first_index);
+    }
+  }
+}
+
+}  // namespace qdp::circuits

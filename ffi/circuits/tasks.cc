@@ -1,0 +1,78 @@
+#include "tasks.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+namespace qdp::circuits {
+namespace {
+
+constexpr int64_t kMostTasks = 128;
+// Waking a thread costs about as much as this many vector operations.
+constexpr double kVectorsPerThread = 20'000;
+// Falling asleep and waking again would often take longer than the last task.
+constexpr std::chrono::microseconds kLongestSpin{200};
+
+// The caller works too, and waits only for tasks that have begun. So it cannot be stuck behind a
+// helper that the pool never gets round to.
+class Job {
+ public:
+  Job(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(task) {}
+
+  void Work() {
+    for (int64_t number; (number = next_++) < count_;) {
+      try {
+        task_(number);
+      } catch (...) {
+        std::lock_guard lock(mutex_);
+        error_ = std::current_exception();
+      }
+      if (++done_ == count_) {
+        std::lock_guard lock(mutex_);
+        finished_.notify_one();
+      }
+    }
+  }
+
+  void Wait() {
+    const auto limit = std::chrono::steady_clock::now() + kLongestSpin;
+    while (done_ < count_ && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return done_ == count_; });
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  const int64_t count_;
+  const std::function<void(int64_t)>& task_;
+  std::atomic<int64_t> next_ = 0, done_ = 0;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void RunTasks(const Threads& threads, int64_t count, double vectors,
+              const std::function<void(int64_t)>& task) {
+  const int used = std::min<double>({1.0 * threads.count, 1.0 * count, vectors / kVectorsPerThread});
+  if (used < 2) {
+    for (int64_t number = 0; number < count; ++number) task(number);
+    return;
+  }
+  const auto job = std::make_shared<Job>(count, task);
+  for (int helper = 1; helper < used; ++helper) threads.start([job] { job->Work(); });
+  job->Work();
+  job->Wait();
+}
+
+Tasks::Tasks(int64_t rows, int64_t blocks)
+    : rows_(rows), blocks_(blocks), runs_(std::min(rows, kMostTasks)) {
+  while (pieces_ < blocks && 2 * runs_ * pieces_ <= kMostTasks) pieces_ *= 2;
+}
+
+}  // namespace qdp::circuits

@@ -1,0 +1,117 @@
+"""The engine for CPUs: the XLA FFI handlers of ffi/circuits/.
+
+The schedule is an operand, padded to a few sizes, so one compiled call serves many circuits. The
+arrays may have any batch axes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
+from qdp_jax._circuits.observables import Pauli
+from qdp_jax._circuits.schedule import Schedule
+from qdp_jax._core import checks, cpu_engine, programs
+
+_LEAST_TERMS = 1024
+_NOTHING = Wanted(False, False, False)
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeEngine(Engine):
+    """Angles may also be unsigned integers, as ffi/circuits/schedule.h describes.
+
+    With `starts_uniform`, a schedule that is not from |0⟩ starts from H|0⟩ on every qubit, and
+    takes no initial states.
+    """
+
+    starts_uniform: bool = False
+
+    def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
+        packed = self._packed(schedule, schedule.sources, bool(np.isnan(fill)), _NOTHING)
+        arrays = [x for x in inputs if x is not None]
+        return programs.run(_states, (schedule.qubits, dtype), packed, *arrays)
+
+    def pull_back(
+        self,
+        schedule: Schedule,
+        inputs: Inputs,
+        wanted: Wanted,
+        states: jax.Array,
+        cotangents: jax.Array,
+    ) -> Cotangents:
+        packed = self._packed(schedule, schedule.destinations, False, wanted)
+        return programs.run(
+            _pull_back, (wanted,), packed, inputs.own, inputs.shared, states, cotangents
+        )
+
+    def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
+        return programs.run(_expectations, (), np.array(paulis, np.int32), states)
+
+    def pull_back_expectations(
+        self, paulis: Sequence[Pauli], states: jax.Array, cotangents: jax.Array
+    ) -> jax.Array:
+        masks = np.array(paulis, np.int32)
+        return programs.run(_pull_back_expectations, (), masks, states, cotangents)
+
+    def _packed(
+        self, schedule: Schedule, images: Sequence[int], fills_with_nan: bool, wanted: Wanted
+    ) -> np.ndarray:
+        """The operand that ffi/circuits/schedule.cc reads."""
+        unused_images = [0] * (checks.MAX_QUBITS_PER_DEVICE - len(images))
+        header = [self.starts_uniform, fills_with_nan, *wanted, *images, *unused_images]
+        count = len(schedule.terms.mask)
+        terms = np.zeros(
+            (max(1 << count.bit_length(), _LEAST_TERMS), len(schedule.terms)), np.int32
+        )
+        terms[:count] = np.stack(schedule.terms, 1)
+        return np.concatenate([np.array(header, np.int32), terms.ravel()])
+
+
+def call(target: str, results: Any, *operands: jax.Array, **options: Any) -> Any:
+    """The one way to a handler."""
+    return jax.ffi.ffi_call(cpu_engine.target_name(target), results, **options)(*operands)
+
+
+def _like(x: jax.Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
+
+
+def _states(qubits: int, dtype: np.dtype, packed: jax.Array, own: jax.Array, *rest: Any) -> Any:
+    result = jax.ShapeDtypeStruct((*own.shape[:-1], 1 << qubits), dtype)
+    return call("states", result, packed, own, *rest)
+
+
+def _pull_back(
+    wanted: Wanted,
+    packed: jax.Array,
+    own: jax.Array,
+    shared: jax.Array,
+    states: jax.Array,
+    cotangents: jax.Array,
+) -> Cotangents:
+    real = np.dtype(f"float{8 * own.dtype.itemsize}")
+    results = _like(states), _like(cotangents), _like(own, real), _like(shared, real)
+    operands = packed, own, shared, states, cotangents
+    # The handler undoes the steps in the states' and the cotangents' own memory.
+    of_initial, _, of_own, of_shared = call(
+        "pull_back", results, *operands, input_output_aliases={3: 0, 4: 1}
+    )
+    return Cotangents(
+        of_own if wanted.own else None,
+        of_shared if wanted.shared else None,
+        of_initial if wanted.initial else None,
+    )
+
+
+def _expectations(masks: jax.Array, states: jax.Array) -> jax.Array:
+    result = jax.ShapeDtypeStruct((*states.shape[:-1], len(masks)), jnp.finfo(states.dtype).dtype)
+    return call("expectations", result, masks, states)
+
+
+def _pull_back_expectations(masks: jax.Array, states: jax.Array, cotangents: jax.Array) -> Any:
+    return call("pull_back_expectations", _like(states), masks, states, cotangents)

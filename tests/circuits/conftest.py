@@ -1,0 +1,5 @@
+import pytest
+
+from tests.circuits import engines
+
+implementation = pytest.fixture(engines.implementation)
