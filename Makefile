@@ -33,7 +33,7 @@ pictures: $(call STAMP,pictures)
 	cp build/tutorial/*.png docs/images
 
 test: $(call STAMP,test)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q -m 'not slow' $(TESTS)
 
 lint: $(call STAMP,test)
 	.ci/lint $(BIN)

@@ -41,6 +41,7 @@ class Measurement(torch.nn.Module):
 
 
 @as_torch
+@jax.jit
 def bloch_coordinates(weights: jax.Array, angles: jax.Array) -> jax.Array:
     circuit = qdp_jax.Circuit(QUBITS).ry(angles)
     for layer in weights:

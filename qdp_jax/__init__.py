@@ -5,7 +5,6 @@ from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._circuits.readout import bloch_vectors, expectation, probabilities, sample
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager.api import encode, estimate_memory
-from qdp_jax._encodings import registry as _registry
 from qdp_jax._encodings.api import (
     amplitude,
     angle,
@@ -24,9 +23,8 @@ from qdp_jax._similarity.projected import projected_kernel
 from qdp_jax._upload.arrays import upload
 from qdp_jax._upload.host_array import HostArray
 from qdp_jax._upload.stats import UploadStats, upload_stats
-from qdp_jax.compat._qiskit import circuits as _qiskit_circuits
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Circuit",
@@ -57,6 +55,5 @@ __all__ = [
     "upload_stats",
 ]
 
-_registry.CONVERTERS.append(_qiskit_circuits.as_encoding)
 _released.publish(globals())
 _released.add_old_modules(globals())

@@ -1,4 +1,4 @@
-"""Show the devices and versions, and test that the kernels and the upload handler run."""
+"""Show the devices and versions, and test that the kernels and the handlers run."""
 
 import argparse
 import functools
@@ -11,8 +11,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from qdp_jax._circuits.circuit import Circuit
+from qdp_jax._circuits.readout import expectation
 from qdp_jax._cli.terminal import one_line, version
-from qdp_jax._core import backends
+from qdp_jax._core import backends, cpu_engine
+from qdp_jax._core.options import Implementation
 from qdp_jax._encodings.registry import NAMED
 from qdp_jax._upload import slots
 from qdp_jax._upload.arrays import upload
@@ -51,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         checks = {
             "route": (_check_route, ""),
             "encoders": (_check_encoders, "Upgrade qdp-jax, or pass implementation='xla'."),
+            "circuits": (_check_circuits, "Upgrade qdp-jax, or pass implementation='xla'."),
             "upload handler": (_check_handler, "Until then, uploads are several times slower."),
         }
         for name, (check, advice) in checks.items():
@@ -88,8 +92,14 @@ def _check_gpu_is_used() -> str:
 
 
 def _check_route(device: jax.Device) -> str:
+    if device.platform == "cpu":
+        if obstacle := cpu_engine.obstacle():
+            raise RuntimeError(f"plain XLA, which is slower, since {obstacle}")
+        instructions, threads = cpu_engine.default_settings()
+        limit = f", on at most {threads} thread(s)" if threads else ""
+        return f"the native engine, with {instructions.upper()} instructions{limit}"
     if device.platform != "gpu":
-        return "plain XLA, as on any device but a GPU"
+        return "plain XLA, as on any device but a CPU or a GPU"
     if obstacle := backends.device_obstacle(device):
         raise RuntimeError(f"plain XLA, which is slower, since {obstacle}")
     target = backends.device_target(device)
@@ -119,6 +129,28 @@ def _check_encoders(device: jax.Device) -> str:
             raise RuntimeError(f"{name} gives wrong states, at a distance of {error:.1e}")
     form = "the Pallas kernels" if implementation == "pallas" else "the plain-XLA forms"
     return f"{form} ran, and agree with NumPy"
+
+
+def _check_circuits(device: jax.Device) -> str:
+    """After a chain of CNOTs, the last wire's ⟨Z⟩ is the product of the cosines of all angles."""
+    implementation: Implementation = "xla"
+    if device.platform == "cpu" and not cpu_engine.obstacle():
+        implementation = "native"
+    elif not backends.device_obstacle(device):
+        implementation = "pallas"
+
+    def value(x: jax.Array) -> jax.Array:
+        chain = [(wire, wire + 1) for wire in range(_QUBITS - 1)]
+        circuit = Circuit(_QUBITS, implementation=implementation).ry(x).cx(chain)
+        return expectation(circuit, f"Z{_QUBITS - 1}")
+
+    x = np.linspace(0.1, 0.6, _QUBITS, dtype=np.float32)
+    with jax.default_device(device):
+        actual = np.hstack(jax.jit(jax.value_and_grad(value))(jax.device_put(x, device)))
+    error = np.abs(actual - np.cos(x).prod() * np.hstack([1, -np.tan(x)])).max()
+    if not error <= 1e-5:
+        raise RuntimeError(f"a value or its gradient is wrong by {error:.1e}")
+    return f"a value and its gradient are right, with implementation={implementation!r}"
 
 
 def _check_handler(device: jax.Device) -> str:

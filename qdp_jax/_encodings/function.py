@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core import arrays, checks, tracing
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_independence import ignores_spare_rows
 from qdp_jax._core.tracing import Trace
-from qdp_jax._encodings.sources import StateSource
 from qdp_jax._encodings.spec import Layout, Spec, qubit_mismatch
 
 CHECKED_ROWS = 8
@@ -27,7 +27,7 @@ _MAX_TRACES = 32
 def states_of(function: Callable[..., Any], rows: jax.Array) -> jax.Array:
     """Calls the user's function. This is the only place where its result is taken as states."""
     states = function(rows)
-    if isinstance(states, StateSource):
+    if isinstance(states, Circuit):
         states = states.state()
     if getattr(states, "shape", ())[:-1] != rows.shape[:-1]:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -12,6 +13,7 @@ from qdp_jax._core import checks
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.function import FunctionSpec, UserFunction
 from qdp_jax._encodings.shared_docs import with_shared_docs
+from qdp_jax._encodings.sources import EncodingSource
 from qdp_jax._encodings.spec import EncoderSpec, Spec, run_encoder
 
 EncodingLike = str | Callable[..., Any]
@@ -20,8 +22,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The encoders that can be asked for by name.
 NAMED: dict[str, Callable[..., jax.Array]] = {}
 _registered: dict[Callable[..., Any], tuple[Callable[..., Encoding], inspect.Signature]] = {}
-# Each gives the encoding that another tool's object stands for, or None for any other argument.
-CONVERTERS: list[Callable[[Any], Encoding | None]] = []
 _SHARED_KEYWORDS = "dtype", "invalid", "implementation", "out_sharding"
 _IMMUTABLE = {bool, int, float, str, type, type(None)}
 
@@ -64,9 +64,13 @@ def resolve(encoding: EncodingLike, num_qubits: int | None) -> Spec:
     """The spec of a name, of an encoder or preset (bare or in a partial), or of any function."""
     if isinstance(encoding, str):
         return resolve_name(encoding, checks.optional_qubits(num_qubits))
-    for convert in CONVERTERS:
-        if (converted := convert(encoding)) is not None:
-            return EncoderSpec(converted)
+    if isinstance(encoding, getattr(sys.modules.get("qiskit"), "QuantumCircuit", ())):
+        # The one import from above: a bare circuit stands for `from_circuit` of it.
+        from qdp_jax.compat.qiskit import from_circuit
+
+        encoding = from_circuit(encoding)
+    if isinstance(encoding, EncodingSource):
+        return EncoderSpec(encoding.encoding)
     if not callable(encoding):
         raise TypeError(f"`encoding` must be a name or a function, got {encoding!r}.")
     num_qubits = checks.optional_qubits(num_qubits)

@@ -34,7 +34,7 @@ class BatchEncoder:
 
     Attributes:
         own_rows: By the size of a batch, the rows of it that this process holds.
-        has_collectives: Whether the consumer must `start` each batch itself, when it wants it.
+        starts_on_demand: Whether the consumer must `start` each batch itself, when it wants it.
             Devices that work together can deadlock with its own collectives unless one thread
             starts them all, and it may change what a user's function closes over.
     """
@@ -45,7 +45,7 @@ class BatchEncoder:
         self._source = source
         # Processes agree on whether a row is invalid, so that none is left waiting for the others.
         agrees = job.raises and isinstance(device, Sharding) and not device.is_fully_addressable
-        self.has_collectives = (
+        self.starts_on_demand = (
             agrees or job.spec.out_sharding is not None or job.spec.follows_closure
         )
         self._targets, self.own_rows = {}, {}

@@ -251,7 +251,7 @@ class Loader:
         groups = host_groups(source, self._batching, self._shuffle, epoch, first_batch)
         if not self._prefetch:
             return start_all(groups)
-        if encoder.has_collectives:
+        if encoder.starts_on_demand:
             return start_all(threads.run_ahead(groups, self._prefetch))
         depth = max(min(2, self._prefetch), -(-self._prefetch // self._batching.group_size))
         return threads.run_ahead(start_all(groups, own_thread=True), depth)

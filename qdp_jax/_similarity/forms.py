@@ -18,14 +18,11 @@ from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax._encodings.families.diagonal import Diagonal
 from qdp_jax._encodings.families.normalise import Normalise
 from qdp_jax._encodings.families.product import Product
-from qdp_jax._encodings.sources import StateSource
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._similarity.one_layer import one_layer_vectors
 from qdp_jax._similarity.overlaps import squared_overlaps, squared_own_overlaps
 from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.backend.target import Target
-
-StateSource.register(Circuit)
 
 # Qubits whose factors XLA multiplies in one pass over a block.
 _GROUP = 16

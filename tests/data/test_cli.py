@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from qdp_jax._cli import bench, doctor, main
+from qdp_jax._core import cpu_engine
 from qdp_jax._eager import from_host
 from qdp_jax._upload import slots
 from tests.data.samples import matrix, text, unit_rows, write
@@ -173,6 +174,11 @@ def test_doctor(run, one_device):
     status, out, _ = run("doctor")
     assert f"jax {jax.__version__}\n" in out
     assert re.search("ok +encoders: .*agree with NumPy", out)
+    assert re.search("ok +circuits: a value and its gradient are right", out)
+    if one_device.platform == "cpu":
+        instructions = cpu_engine.instruction_sets()[0].upper()
+        assert f"route: the native engine, with {instructions} instructions\n" in out
+        assert "implementation='native'" in out
     handler_runs = slots.handler_problem(one_device) is None
     assert ("ok      upload handler: it moved 16 MiB" in out) == handler_runs
     assert status == (0 if handler_runs else 1)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax._core import library
 from qdp_jax._upload import native, slots, transfer
 from tests import oracle
 from tests.upload.common import output_of, random, start
@@ -155,15 +156,15 @@ def unprobed(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "value", "words"),
     [
-        (native, "_FILE_NAME", "absent.so", "was not built"),
-        (native, "_FILE_NAME", "native.py", "Reinstall"),
-        (native.jaxlib.version, "__version__", "0.9.0", "built for jaxlib"),
+        (library, "_FILE_NAME", "absent.so", "was not built"),
+        (library, "_FILE_NAME", "native.py", "Reinstall"),
+        (library.jaxlib.version, "__version__", "0.9.0", "built for jaxlib"),
     ],
 )
 def test_without_the_library(monkeypatch, unprobed, module, name, value, words):
     x = random(4, 1 << 16)
     monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    monkeypatch.setattr(native, "_handlers", library.Handlers({}, print))
     with pytest.warns(RuntimeWarning, match=words) as warned:
         results = qdp_jax.upload(x), qdp_jax.HostArray(x).take(np.arange(4))
     assert len(warned) == 1

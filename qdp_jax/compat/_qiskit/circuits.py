@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._core import checks
-from qdp_jax._encodings.families.base import Encoding
+from qdp_jax._encodings.sources import EncodingSource
 from qdp_jax._interop import tensors_in
 from qdp_jax.compat._translation.parametrised import CircuitEncoding, ParametrisedCircuit
 
@@ -46,8 +46,10 @@ class _Refused(CircuitEncoding):
         raise ValueError(self.reason)
 
 
-class CircuitFunction:
+class CircuitFunction(EncodingSource):
     """From (..., P) values to a `Circuit`, for a `QuantumCircuit` as it was when this was made."""
+
+    encoding: CircuitEncoding
 
     def __init__(self, circuit: Any) -> None:
         self._original, self.encoding = circuit.copy(), _encoding_of(circuit)
@@ -115,12 +117,6 @@ from_circuit.__module__ = "qdp_jax.compat.qiskit"
 
 def _is_circuit(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("qiskit"), "QuantumCircuit", ()))
-
-
-def as_encoding(value: Any) -> Encoding | None:
-    if isinstance(value, CircuitFunction):
-        return value.encoding
-    return _encoding_of(value) if _is_circuit(value) else None
 
 
 def _encoding_of(circuit: Any) -> CircuitEncoding:
