@@ -18,7 +18,7 @@ Step = Callable[[], np.ndarray]
 
 
 class Job(NamedTuple):
-    """Weights, (layers, n, 3); rows, (rows, n); each row's weight of each ⟨Z⟩; each layer's CNOTs."""
+    """`coefficients` has each row's weight of each ⟨Z⟩, and `rings` each layer's CNOTs."""
 
     weights: np.ndarray
     x: np.ndarray

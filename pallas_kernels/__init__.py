@@ -5,6 +5,5 @@ shrinks to fit a small batch: masks cost nothing there, and Triton has crashed o
 element. On a card that is not `Target.is_large`, every tile keeps within 64 KiB of shared memory
 and needs nothing of the L2 cache.
 
-The plain-XLA forms share some of `arithmetic/`. Other modules import Pallas, which takes time, so
-qdp_jax imports them only when it traces a kernel.
+These modules import Pallas, which takes time, so qdp_jax imports them only when it traces a kernel.
 """

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave
-from qdp_jax.pallas_kernels.arithmetic.planes import PLANES, Layout
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.pairs import Pair, deinterleave
+from qdp_jax._arithmetic.planes import PLANES, Operand
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
@@ -23,7 +23,7 @@ def split_chunks(
     first: jax.Array,
     count: int,
     length: int,
-    layouts: Sequence[Layout],
+    layouts: Sequence[Operand],
     target: Target,
 ) -> list[jax.Array]:
     """`count` chunks of each scaled vector, from the `first`, in each layout.

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

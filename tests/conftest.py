@@ -11,6 +11,8 @@ import hypothesis
 import jax
 import pytest
 
+pytest_plugins = ["tests.fixtures"]
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # On a CPU most of the time goes into compiling, which these shorten. To test with the compiler as

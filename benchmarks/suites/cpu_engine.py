@@ -142,7 +142,10 @@ def _first_gradient(layers: int) -> Row:
 def _iqp(qubits: int, rows: int) -> Row:
     """The floor is XLA's time to fill as many bytes."""
     x = jax.random.uniform(jax.random.key(0), (rows, qubits * (qubits + 1) // 2), maxval=6)
-    ours, plain = jax.jit(qdp_jax.iqp), jax.jit(functools.partial(qdp_jax.iqp, implementation="xla"))
+    ours, plain = (
+        jax.jit(qdp_jax.iqp),
+        jax.jit(functools.partial(qdp_jax.iqp, implementation="xla")),
+    )
     fill = jax.jit(lambda x: jnp.full(rows << qubits + 1, x[0, 0]))
     np.testing.assert_allclose(ours(x)[-1], plain(x)[-1], atol=1e-6)
     ms, plain_ms, floor = (timing.wall_ms(functools.partial(f, x)) for f in (ours, plain, fill))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
+from qdp_jax._arithmetic.pairs import interleave
 from qdp_jax.pallas_kernels.backend import launchers, lowering
 from qdp_jax.pallas_kernels.backend.call import Call
 from qdp_jax.pallas_kernels.backend.target import Target, TooLargeError

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax._arithmetic.scaling import scale_for
+from qdp_jax._arithmetic.signs import Signs
 from qdp_jax.pallas_kernels.circuit.sheet import MAX_PRODUCT, Sheet
-from qdp_jax.pallas_kernels.circuit.signs import Signs
 
 
 class Unscaled:

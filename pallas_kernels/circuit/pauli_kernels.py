@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, select
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.pairs import Pair, select
+from qdp_jax._arithmetic.signs import Signs
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit.sheet import MAX_PRODUCT, Sheet, sign_table
-from qdp_jax.pallas_kernels.circuit.signs import Signs
 from qdp_jax.pallas_kernels.circuit.steps import reordered
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 

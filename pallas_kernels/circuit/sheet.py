@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
-from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax._arithmetic.scaling import scale_for
+from qdp_jax._arithmetic.signs import Signs, sign_of
+from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, store
-from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 from qdp_jax.pallas_kernels.circuit.tiles import THREAD_BITS, Tile
 
 # What `Signs` multiplies is brought to this size, or up to twice it: the top of float16's range.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qdp_jax.pallas_kernels.arithmetic import fragments
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.hadamard import MIN_SIDE
+from qdp_jax.pallas_kernels import fragments
 
 # Up to this many qubits, each line of a sheet is a whole state.
 _LINE_BITS = 6

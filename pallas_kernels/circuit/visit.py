@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.backend.ops import both, load, positions, store
+from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax.pallas_kernels.backend.ops import both, load, positions, ptx, store
 from qdp_jax.pallas_kernels.circuit import steps
 from qdp_jax.pallas_kernels.circuit.float16_range import Scaled, Unscaled
 from qdp_jax.pallas_kernels.circuit.sheet import Sheet
@@ -57,6 +57,7 @@ def visit(
     width = table.shape[1] // 3
     codes_column, flags_column = width, 2 * width
     matrices = [ref[...] for ref in refs.matrices]
+    fast_phasor = _fast_phasor if has_ptx else None
 
     def of_row(ref: Any, columns: Any, mask: jax.Array | None = None) -> jax.Array:
         if ref.shape[0] == 1:
@@ -111,10 +112,10 @@ def visit(
         def rotate(values: Sequence[Pair]) -> Sequence[Pair]:
             signs = sheet.signs(masks, refs.signs)
             if not is_backward:
-                return (values[0].times(signs.phasors(turns, has_ptx)),)
+                return (values[0].times(signs.phasors(turns, fast_phasor)),)
             state, cotangent = values
             store_gradient(slot, -held.collected(signs, state.times(cotangent).imag), sheet.exists)
-            phasor = signs.phasors(turns, has_ptx)
+            phasor = signs.phasors(turns, fast_phasor)
             return state.times(Pair(phasor.re, -phasor.imag)), cotangent.times(phasor)
 
         if is_backward:
@@ -132,6 +133,10 @@ def visit(
         if fills_with_nan:
             factor = jnp.where(is_valid, factor, jnp.nan)
         sheet.store(ref, values[number].scaled(factor), (table_flags & steps.STORES) != 0)
+
+
+def _fast_phasor(radians: jax.Array) -> Pair:
+    return Pair(ptx("cos.approx.ftz.f32", radians), ptx("sin.approx.ftz.f32", radians))
 
 
 def _if(flag: jax.Array, function: Callable[[Any], Any], operand: Any) -> Any:

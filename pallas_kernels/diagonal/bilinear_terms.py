@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import turns
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import interleave_all
+from qdp_jax._arithmetic import turns
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import interleave_all
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

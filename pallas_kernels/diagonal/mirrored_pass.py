@@ -19,15 +19,16 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.pairs import Pair, deinterleave, interleave
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal import mirrored_sheets
 from qdp_jax.pallas_kernels.diagonal.mirrored_sheets import apart, side_by_side
 from qdp_jax.pallas_kernels.diagonal.mirrored_tables import mirrored_tables
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import phasor
 from qdp_jax.pallas_kernels.diagonal.tiles import MirroredTile
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax.pallas_kernels.arithmetic import hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax.pallas_kernels.diagonal.tiles import MirroredTile
 
 _DOT_BITS = 6

@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax.pallas_kernels.arithmetic import fragments
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.diagonal.tiles import MirroredTile
 
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import hadamard
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave
-from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import deinterleave
+from qdp_jax._arithmetic.scaling import scale_for
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

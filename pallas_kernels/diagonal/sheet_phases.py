@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic import turns
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
+from qdp_jax._arithmetic import turns
+from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax._arithmetic.polynomials import pair_index
 from qdp_jax.pallas_kernels.backend.ops import positions, ptx
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import pair_index
 
 # Bits of the index, and their values on a sheet.
 Bits = Mapping[int, jax.Array]

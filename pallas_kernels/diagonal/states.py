@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.turns import flagged
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax._arithmetic.turns import flagged
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal import tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
 from qdp_jax.pallas_kernels.diagonal.diagonal_pass import diagonal_pass
 from qdp_jax.pallas_kernels.diagonal.mirrored_pass import mirrored_pass
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 from qdp_jax.pallas_kernels.diagonal.summed_pass import summed_pass
 from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile
 

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import fragments, hadamard
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave
+from qdp_jax._arithmetic import hadamard
+from qdp_jax._arithmetic.pairs import Pair, interleave
+from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic import turns
-from qdp_jax.pallas_kernels.arithmetic.hadamard import butterflies
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave_all
+from qdp_jax._arithmetic import turns
+from qdp_jax._arithmetic.hadamard import butterflies
+from qdp_jax._arithmetic.pairs import Pair, interleave_all
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

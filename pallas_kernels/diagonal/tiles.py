@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.hadamard import MIN_SIDE
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.hadamard import MIN_SIDE
 from qdp_jax.pallas_kernels.backend import installed
 from qdp_jax.pallas_kernels.backend.target import Target
 

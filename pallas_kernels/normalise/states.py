@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic.pairs import deinterleave, interleave
-from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
+from qdp_jax._arithmetic.pairs import deinterleave, interleave
+from qdp_jax._arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, max_contiguous, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.normalise import tiles

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.backend.target import Target
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, deinterleave, select
+from qdp_jax._arithmetic.pairs import Pair, deinterleave, select
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.turns import integers_as_angles
 from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing, narrow
 from qdp_jax._interop.tensors_in import as_array
-from qdp_jax.pallas_kernels.arithmetic.turns import exact_pi
 
 # Every gate repeats after this many radians.
 _PERIOD = 4 * math.pi
@@ -54,21 +54,9 @@ def _reduced(array: np.ndarray) -> np.ndarray:
 
 
 def as_real(real: np.dtype, angles: jax.Array) -> jax.Array:
-    """The angles as floats. An integer that is too long for one loses its whole periods."""
-    if not jnp.issubdtype(angles.dtype, jnp.integer) or angles.dtype.itemsize < real.itemsize:
-        return angles.astype(real)
-    # In fixed point, as a fraction of a period, whole periods wrap around to nothing.
-    bits = 8 * angles.dtype.itemsize
-    unsigned, signed = np.dtype(f"uint{bits}"), np.dtype(f"int{bits}")
-    fraction = jnp.zeros_like(angles, unsigned)
-    for shift in range(0, bits, 16):
-        digits = angles >> shift if shift + 16 == bits else (angles >> shift) & 0xFFFF
-        whole, rest = divmod((1 << shift + bits) / (4 * exact_pi()), 1)
-        fraction += digits.astype(unsigned) * unsigned.type(whole % (1 << bits))
-        fraction += (digits.astype(real) * float(rest)).astype(signed).astype(unsigned)
-    reduced = fraction.astype(signed).astype(real) * (_PERIOD / 2**bits)
-    floats = angles.astype(real)
-    return jnp.where(abs(floats) < 2.0 ** jnp.finfo(real).nmant, floats, reduced)
+    if jnp.issubdtype(angles.dtype, jnp.integer):
+        return integers_as_angles(angles, real, period=2)
+    return angles.astype(real)
 
 
 def default_dtype(leaves: Sequence[Any]) -> np.dtype:

@@ -15,13 +15,15 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from qdp_jax._core import forking, memory
-from qdp_jax._core.narrowing import Narrowing, scaled
+from qdp_jax._core.narrowing import Narrowing, narrow, scaled
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_counts import resized
 from qdp_jax._eager import invalid_rows, pinned_flag
 from qdp_jax._eager.invalid_rows import NO_ROW, PendingChecks
 from qdp_jax._eager.job import Job
 from qdp_jax._encodings import placement
+from qdp_jax._encodings.function import CHECKED_ROWS
+from qdp_jax._encodings.row_mixing import refuse_mixing
 from qdp_jax._readers import Block, Cutter
 from qdp_jax._upload import transfer
 from qdp_jax._upload.arrays import assemble, shard_indices
@@ -89,10 +91,15 @@ def _encode_by_shard(
         checks, unchecked_parts = PendingChecks(job), _UNCHECKED_PARTS
     # A process that raised by itself would leave the others waiting.
     read_checks = checks.raise_any if is_one_process else checks.read
+    # A loader's batches are the user's choice, and these parts are not.
+    is_cut_unasked = job.spec.is_opaque and part.rows < count and later is None and is_one_process
 
     def requests() -> Iterator[UploadRequest]:
         for span, holders in _parts(shards, part.rows):
             blocks = _cut(cutter, len(span), job)
+            if is_cut_unasked and span.start == 0:
+                rows = narrow(blocks[0][:CHECKED_ROWS], job.narrowing, job.row_dtype)
+                refuse_mixing(job.spec, np.resize(rows, (CHECKED_ROWS, job.width)))
             for shard in holders:
                 read_checks(keep=unchecked_parts)
                 consume = functools.partial(shard.append, span, blocks, checks)

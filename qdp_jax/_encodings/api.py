@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
+from qdp_jax._arithmetic.turns import integers_as_angles
 from qdp_jax._core import checks
 from qdp_jax._core.options import Implementation, Invalid, Order
 from qdp_jax._encodings import builtin
@@ -336,4 +337,10 @@ def _terms_row(offset: jax.Array, single: jax.Array, pair: jax.Array) -> jax.Arr
         dtype = jnp.result_type(*parts, jax.dtypes.canonicalize_dtype(float))
         # Adding zeros broadcasts the batch axes along with their sharding.
         batch = sum(jnp.zeros_like(part, dtype).sum(-1, keepdims=True) for part in parts)
-        return jnp.concatenate([part.astype(dtype) + batch for part in parts], -1)
+        radians = [
+            integers_as_angles(part, dtype, period=1)
+            if jnp.issubdtype(part.dtype, jnp.integer)
+            else part.astype(dtype)
+            for part in parts
+        ]
+        return jnp.concatenate([part + batch for part in radians], -1)

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax._arithmetic.scaling import Norm, scale_for
 from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.families.diagonal import Angle, Diagonal
 from qdp_jax._encodings.families.product import Product, Qubit, Row
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.arithmetic.scaling import Norm, scale_for
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 
 
 def is_finite(x: jax.Array) -> jax.Array:
@@ -58,6 +58,7 @@ class IqpZ(Product):
 @dataclasses.dataclass(frozen=True)
 class Basis(Product):
     name = "basis"
+    takes_angles = False
     row_axes = 0
     is_costly = False
 
@@ -115,6 +116,7 @@ class Basis(Product):
 @dataclasses.dataclass(frozen=True)
 class ProductState(Product):
     name = "product_state"
+    takes_angles = False
     accepts_complex = True
     row_axes = 2
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from qdp_jax._arithmetic import turns
 from qdp_jax._core import checks, memory
 from qdp_jax._core.arrays import default_device
 from qdp_jax._core.backends import IMPLEMENTATIONS
@@ -20,7 +21,6 @@ from qdp_jax._core.programs import MAX_PROGRAMS, compiled
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax._interop import tensors_in
-from qdp_jax.pallas_kernels.arithmetic import turns
 
 # Kernels load these types as they are, which saves a pass to convert them.
 _LOADABLE = {np.dtype(name) for name in "?bBhHiIqQefdFD"} | {np.dtype(jnp.bfloat16)}
@@ -272,10 +272,16 @@ def _large_result_bytes(
 
 
 def with_angles_kept(rows: jax.Array, encoding: Encoding, state_dtype: np.dtype) -> jax.Array:
-    """Takes whole turns off 32-bit integers that float32 would round by a radian or more."""
-    is_angles = encoding.narrowing is Narrowing.REDUCE_ANGLES
-    if not is_angles or rows.dtype not in (np.int32, np.uint32) or checks.is_wide(state_dtype):
+    """Integer rows as floats, if rounding them could change an angle by a radian or more."""
+    if not encoding.takes_angles or not jnp.issubdtype(rows.dtype, jnp.integer):
         return rows
-    reduced = turns.of_integers(rows).astype(np.float32) * (math.pi / 2**31)
-    rounded = rows.astype(np.float32)
-    return jnp.where(jnp.abs(rounded) < 2**24, rounded, reduced)
+    is_wide = checks.is_wide(rows.dtype) or checks.is_wide(state_dtype)
+    real = np.dtype(np.float64 if is_wide else np.float32)
+    if rows.dtype.itemsize < real.itemsize:
+        return rows
+    if encoding.period is not None:
+        return turns.integers_as_angles(rows, real, encoding.period)
+    floats = rows.astype(real)
+    # The largest integer rounds up, and converting that back would give it again.
+    is_exact = (floats.astype(rows.dtype) == rows) & (rows != jnp.iinfo(rows.dtype).max)
+    return jnp.where(is_exact, floats, np.nan)

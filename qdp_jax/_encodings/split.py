@@ -14,18 +14,18 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.hadamard import butterflies
+from qdp_jax._arithmetic.hadamard_layer import hadamard_layer
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax._arithmetic.scaling import Norm
 from qdp_jax._core import checks
-from qdp_jax._core.hadamard_layer import hadamard_layer
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.families.diagonal import Angle, Diagonal
 from qdp_jax._encodings.families.normalise import Normalise, norm_of
 from qdp_jax._encodings.families.product import Factors, Product
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.hadamard import butterflies
-from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 
 
 def split_states(

@@ -17,7 +17,7 @@ from qdp_jax._core import checks, forking
 from qdp_jax._core.arrays import host_array
 from qdp_jax._core.jax_internals import array_from_capsule
 from qdp_jax._interop import tables_in
-from qdp_jax.pallas_kernels.backend import lowerings
+from qdp_jax.pallas_kernels.backend import installed
 
 if TYPE_CHECKING:
     import torch
@@ -220,7 +220,7 @@ def _warn_of_host_copy(where: Any) -> None:
 
 def devices(platform: str | None) -> list[Any]:
     """This process's devices on a platform, or none if JAX does not have it."""
-    return lowerings.local_devices(platform) if platform else []
+    return installed.local_devices(platform) if platform else []
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from qdp_jax._core.row_counts import RowCounts, is_on_one_device, resized
 from qdp_jax._core.row_sharding import varying_alike
 from qdp_jax._encodings.function import CHECKED_ROWS
 from qdp_jax._encodings.registry import EncodingLike, resolve
+from qdp_jax._encodings.row_mixing import one_by_one, refuse_mixing
 from qdp_jax._encodings.spec import EncoderSpec, Spec, with_angles_kept
 from qdp_jax._interop import tensors_in
 from qdp_jax._similarity import forms
@@ -29,8 +30,6 @@ from qdp_jax._similarity.forms import Form
 
 # Spare rows cost a whole row or column of the matrix each.
 _LARGEST_ROUNDED = 512
-# How far rounding may move a state between two batch sizes, in a function that works in bfloat16.
-_MIXING_TOLERANCE = 0.05
 
 
 class Quantity(abc.ABC):
@@ -206,8 +205,8 @@ def _launch(
     if spec.is_opaque and is_on_one_device(matrix) and counts[0]:
         longest = data[counts.index(max(counts))]
         first = resized(longest, CHECKED_ROWS).astype(row.dtype)
-        states = compiled(_one_by_one, first.shape, traced)(first, *constants)
-        _refuse_mixing(spec, first, states)
+        states = compiled(one_by_one, first.shape, traced)(first, *constants)
+        refuse_mixing(spec, first)
         spec.check_states(states)
     columns = counts[-1] if options.quantity.is_pairwise else matrix.shape[1]
     return resized(matrix, counts[0], columns), first_invalid
@@ -216,33 +215,6 @@ def _launch(
 @functools.lru_cache(256)
 def _row_counts(_encoding: Any, _row_shape: Any, sides: int) -> list[RowCounts]:
     return [RowCounts(_LARGEST_ROUNDED) for _ in range(sides)]
-
-
-def _one_by_one(spec: Spec, rows: jax.Array, *constants: Any) -> jax.Array:
-    return jax.vmap(lambda row: spec.of_rows(row[None], *constants)[0])(rows)
-
-
-def _refuse_mixing(spec: Spec, rows: Any, one_by_one: jax.Array) -> None:
-    """A kernel gives a function one row at a time, so a mean over rows would be the row itself."""
-    if spec.ignores_spare_rows(rows.shape[-1], rows.dtype, 2, len(rows)):
-        return  # Its trace shows that it keeps rows apart, which saves compiling it again.
-    traced, constants = spec.traced(rows)
-    found = compiled(_largest_change, rows.shape, traced)(rows, one_by_one, *constants)
-    if found > _MIXING_TOLERANCE:
-        raise ValueError(
-            "`encoding` must treat each row by itself, but it gives a row another state alone than "
-            "among others. Work out any mean, maximum or random numbers over the rows beforehand."
-        )
-
-
-def _largest_change(spec: Spec, rows: jax.Array, alone: jax.Array, *constants: Any) -> jax.Array:
-    """The greatest distance between a row's two states, in units of their norms."""
-    together = spec.of_rows(rows, *constants)
-    real = np.dtype(np.float32)
-    a, b = checks.at_precision(alone, real), checks.at_precision(together, real)
-    change = jnp.linalg.norm(a - b, axis=1) / jnp.linalg.norm(b, axis=1)
-    # An invalid row is reported as such.
-    return jnp.where(jnp.isfinite(change), change, 0).max()
 
 
 def _result(

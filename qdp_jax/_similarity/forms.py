@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
+from qdp_jax._arithmetic.bits import ceil_log2
 from qdp_jax._circuits.circuit import Circuit
 from qdp_jax._circuits.readout import bloch_vectors, expectation
 from qdp_jax._core import checks
@@ -21,7 +22,6 @@ from qdp_jax._encodings.families.product import Product
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax._similarity.one_layer import one_layer_vectors
 from qdp_jax._similarity.overlaps import squared_overlaps, squared_own_overlaps
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Qubits whose factors XLA multiplies in one pass over a block.

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.polynomials import pair_index, take
+from qdp_jax._arithmetic.turns import phasor, phasor_change
 from qdp_jax._encodings.families.diagonal import Diagonal
-from qdp_jax.pallas_kernels.arithmetic.turns import phasor, phasor_change
-from qdp_jax.pallas_kernels.diagonal.phases import pair_index, take
 
 
 def one_layer_vectors(encoding: Diagonal, real: np.dtype, x: jax.Array) -> jax.Array:

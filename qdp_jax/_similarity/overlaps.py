@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.planes import PLANES, Layout
-from qdp_jax.pallas_kernels.arithmetic.scaling import scale_for
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.planes import PLANES, Operand
+from qdp_jax._arithmetic.scaling import scale_for
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Amplitudes summed by one matrix product. Matrix units truncate as they add, which costs a long sum
@@ -24,7 +24,7 @@ _GENERAL = ("high", "low", "high"), ("low", "high", "high")
 _SYMMETRIC = ("high", "high"), ("twice low", "high")
 
 # From a step and layouts to an operand of each: (planes × group, rows, values).
-_Operands = Callable[[jax.Array, Sequence[Layout]], list[jax.Array]]
+_Operands = Callable[[jax.Array, Sequence[Operand]], list[jax.Array]]
 
 
 def squared_overlaps(a: jax.Array, b: jax.Array, target: Target | None) -> jax.Array:
@@ -71,7 +71,7 @@ def _sums(sets: list[jax.Array], products: list[Any], target: Target | None) -> 
         sides = [_halves(*each, group, length, target) for each in zip(sets, scales, strict=True)]
     else:
         sides, scales = [_planes(x, group, length, steps) for x in sets], []
-    left, right = ([Layout(tuple(p[k]), p[2][k]) for p in products] for k in range(2))
+    left, right = ([Operand(tuple(p[k]), p[2][k]) for p in products] for k in range(2))
 
     def add(totals: list[jax.Array], step: jax.Array) -> tuple[list[jax.Array], None]:
         if len(sides) == 1:
@@ -96,7 +96,7 @@ def _planes(vectors: jax.Array, group: int, length: int, steps: int) -> _Operand
     padding = (0, 0), (0, steps * group * length - vectors.shape[1])
     chunks = jnp.pad(vectors, padding).reshape(len(vectors), steps, group, length)
 
-    def operands(step: jax.Array, layouts: Sequence[Layout]) -> list[jax.Array]:
+    def operands(step: jax.Array, layouts: Sequence[Operand]) -> list[jax.Array]:
         part = jax.lax.dynamic_index_in_dim(chunks, step, 1, False).swapaxes(0, 1)
         return [
             jnp.concatenate([PLANES[name](part.real, part.imag) for name in layout.planes])

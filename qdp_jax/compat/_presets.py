@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from qdp_jax._arithmetic.polynomials import pair_index, take
 from qdp_jax._core import checks
 from qdp_jax._encodings.families.bilinear import Bilinear
 from qdp_jax._encodings.families.normalise import Normalise
-from qdp_jax.pallas_kernels.diagonal.phases import pair_index, take
 
 Pairs = tuple[tuple[int, int], ...]
 

@@ -8,7 +8,7 @@ from qdp_jax import Circuit
 from qdp_jax._circuits import outcomes
 from tests.circuits import oracle
 from tests.circuits.common import circuit_of, random_calls, random_states
-from tests.interop.test_examples import accuracies
+from tests.test_examples import accuracies
 
 each_order = pytest.mark.parametrize("order", ["little", "big"])
 

@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import qdp_jax
-from tests.core.common import collectives, each_sharding_mode, under
+from tests.common import collectives, each_sharding_mode, under
 
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(np.float32)
 ROWS = np.random.default_rng(1).normal(size=(8, 3)).astype(np.float32)

@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax._arithmetic import turns
 from qdp_jax._core import programs
 from qdp_jax._core.row_counts import RowCounts
 from qdp_jax._eager import job
 from qdp_jax._upload import transfer
-from qdp_jax.pallas_kernels.arithmetic import turns
 from tests import oracle
-from tests.core.test_functions import compilations  # noqa: F401
+from tests.encodings.test_functions import compilations  # noqa: F401
 from tests.upload.common import KEEP_BYTECODE
 
 X = oracle.sample("phase", 2, (32,))

@@ -11,7 +11,7 @@ import numpy as np
 
 import qdp_jax
 from qdp_jax.compat import pennylane, qiskit, qumat
-from tests.data import samples
+from tests.readers import samples
 
 MODULES = ["qdp_jax", "qdp_jax.torch"]
 MODULES += [f"qdp_jax.compat.{name}" for name in ("pennylane", "qiskit", "qumat")]

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import qdp_jax
-from tests.data.samples import unit_rows
 from tests.interop.common import python
+from tests.readers.samples import unit_rows
 from tests.released import cases
 
 FOLDER = pathlib.Path(__file__).parent / "0.1.0"

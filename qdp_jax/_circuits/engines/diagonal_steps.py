@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.turns import narrowed, to_turns
 from qdp_jax._circuits.engines.interface import Cotangents, Inputs, Wanted
 from qdp_jax._circuits.permutation import linearly_indexed
 from qdp_jax._circuits.schedule import Schedule, Terms
-from qdp_jax.pallas_kernels.arithmetic.turns import narrowed, to_turns
 
 
 def starts_uniform(schedule: Schedule) -> bool:

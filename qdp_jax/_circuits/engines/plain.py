@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.hadamard_layer import hadamard_layer
+from qdp_jax._arithmetic.signs import Signs, sign_of
+from qdp_jax._arithmetic.turns import phasor_change
 from qdp_jax._circuits.engines import diagonal_steps
 from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
 from qdp_jax._circuits.engines.pauli_groups import Groups
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule, Terms
-from qdp_jax._core.hadamard_layer import hadamard_layer
-from qdp_jax.pallas_kernels.arithmetic.turns import phasor_change
-from qdp_jax.pallas_kernels.circuit.signs import Signs, sign_of
 
 _WIDTHS = 16, 32, 64
 # Each transform shrinks a complex64 state by up to 6e-8, so a longer chain has its norm restored.

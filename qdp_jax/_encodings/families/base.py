@@ -22,8 +22,15 @@ class Encoding(abc.ABC):
     name: ClassVar[str]
     accepts_complex: ClassVar[bool] = False
     has_native: ClassVar[bool] = False
+    # Whether phases are made of the features.
+    takes_angles: ClassVar[bool] = True
     # How many trailing axes of the argument make one row.
     row_axes: ClassVar[int] = 1
+
+    @property
+    def period(self) -> int | None:
+        """After how many turns of a feature the state repeats, if it does."""
+        return 1
 
     @property
     def narrowing(self) -> Narrowing:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.polynomials import Polynomial, take
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.families.base import EncodeOp
 from qdp_jax._encodings.families.diagonal import Angle, Diagonal
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial, take
 
 # A factor, and for each of its angles the columns whose features it multiplies.
 Group = tuple[Fraction, np.ndarray]
@@ -31,6 +31,10 @@ class Bilinear(Diagonal):
     @abc.abstractmethod
     def terms(self, qubits: int, *angles: Any) -> list[Any]:
         """The terms in runs, as whole multiples of each group's (rows, angles), in NumPy or JAX."""
+
+    @property
+    def period(self) -> int | None:
+        return None
 
     @property
     def narrowing(self) -> Narrowing:

@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.phase_layers import PhaseLayers
-from qdp_jax._core.hadamard_layer import hadamard_layer
-from qdp_jax._core.primitive import Kernel
-from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels.arithmetic.turns import (
+from qdp_jax._arithmetic.hadamard_layer import hadamard_layer
+from qdp_jax._arithmetic.polynomials import Polynomial
+from qdp_jax._arithmetic.turns import (
     flagged,
     narrowed,
     phasor,
     phasor_change,
     to_turns,
 )
+from qdp_jax._circuits.phase_layers import PhaseLayers
+from qdp_jax._core.primitive import Kernel
+from qdp_jax._encodings.families.base import EncodeOp, Encoding
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import Polynomial
 
 # angle(factor, u) is factor·u, and angle(factor, u, v) is factor·u·v, in some additive unit.
 Angle = Callable[..., jax.Array]

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.bits import ceil_log2
+from qdp_jax._arithmetic.pairs import interleave
+from qdp_jax._arithmetic.scaling import Norm
 from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.primitive import Kernel
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels.arithmetic.bits import ceil_log2
-from qdp_jax.pallas_kernels.arithmetic.pairs import interleave
-from qdp_jax.pallas_kernels.arithmetic.scaling import Norm
 from qdp_jax.pallas_kernels.backend.target import Target
 
 
@@ -23,6 +23,7 @@ class Normalise(Encoding):
     """Pads with `pad`, then normalises; with a `tolerance`, checks for unit norm instead."""
 
     name = "amplitude"
+    takes_angles = False
     accepts_complex = True
 
     num_qubits: int | None = None

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.pairs import Pair, interleave
+from qdp_jax._arithmetic.polynomials import take
 from qdp_jax._core import checks
 from qdp_jax._core.primitive import Kernel
 from qdp_jax._encodings.families.base import EncodeOp, Encoding
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair, interleave
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal.phases import take
 
 Qubit = tuple[Pair, Pair, jax.Array]
 # From this size, float64 sines and cosines cost less in a step of their own than in every thread.

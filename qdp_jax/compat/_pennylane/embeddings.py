@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._encodings.builtin import is_finite
 from qdp_jax._encodings.families.bilinear import Group
 from qdp_jax._encodings.families.product import Product, Qubit, Row
 from qdp_jax.compat._presets import Entangling, feature_choices, row_sums, with_parities
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,10 @@ class AngleEmbedding(Product):
 
     num_qubits: int | None = None
     rotation: str = "X"
+
+    @property
+    def period(self) -> int | None:
+        return 2
 
     @property
     def narrowing(self) -> Narrowing:
@@ -54,6 +58,7 @@ class AngleEmbedding(Product):
 @dataclasses.dataclass(frozen=True)
 class BitString(Product):
     name = "basis_embedding"
+    takes_angles = False
 
     num_qubits: int = 1
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax._arithmetic.polynomials import take
+from qdp_jax._arithmetic.turns import exact_pi
 from qdp_jax._encodings.builtin import is_finite
 from qdp_jax._encodings.families.bilinear import Group
 from qdp_jax._encodings.families.product import Product, Qubit, Row
 from qdp_jax.compat._presets import Entangling, feature_choices, with_parities
-from qdp_jax.pallas_kernels.arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.arithmetic.turns import exact_pi
-from qdp_jax.pallas_kernels.diagonal.phases import take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,10 @@ class ZFeatureMap(Product):
 
     reps: int = 2
     alpha: float = 2.0
+
+    @property
+    def period(self) -> int | None:
+        return 1 if self.alpha % 1 == 0 else None
 
     @property
     def needs_64_bits(self) -> bool:

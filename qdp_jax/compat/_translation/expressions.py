@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax.pallas_kernels.diagonal.phases import take
+from qdp_jax._arithmetic.polynomials import take
 
 # The methods of Qiskit's parameters. `np.sin(x)` calls `x.sin()`, so NumPy's functions work too.
 _METHODS = "abs arccos arcsin arctan conjugate cos exp log sign sin tan".split()

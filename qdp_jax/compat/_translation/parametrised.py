@@ -90,6 +90,10 @@ class CircuitEncoding(Encoding):
         """The circuit for rows of this width. Raises if there is none."""
 
     @property
+    def period(self) -> int | None:
+        return None
+
+    @property
     def narrowing(self) -> Narrowing:
         return Narrowing.CAST
 

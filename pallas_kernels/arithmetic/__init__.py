@@ -1,1 +1,0 @@
-"""Arithmetic that the kernels share with each other and with the plain-XLA forms."""

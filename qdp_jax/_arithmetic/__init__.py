@@ -1,0 +1,1 @@
+"""Arithmetic that the GPU kernels and the plain-XLA forms share."""
