@@ -26,6 +26,8 @@ def are_on_one_cpu(arrays: Sequence[Any]) -> bool:
     shardings = {x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed}
     if not shardings:
         return default_device().platform == "cpu"
-    first, *others = shardings
-    is_single = isinstance(first, jax.sharding.SingleDeviceSharding) and not others
-    return is_single and next(iter(first.device_set)).platform == "cpu"
+    first: Any = shardings.pop()
+    if shardings or not isinstance(first, jax.sharding.SingleDeviceSharding):
+        return False
+    device: Any = next(iter(first.device_set))
+    return device.platform == "cpu"

@@ -70,12 +70,10 @@ def add_to_angles(
     """Adds the gradients in terms' phases to those in the angles from `first_column` on."""
     count = total.shape[1]
     change = gradients.astype(total.dtype) * multiples[None].astype(total.dtype) / 4
-    if not isinstance(columns, np.ndarray):
-        places = jnp.where(multiples != 0, columns - first_column, -1)
-        return total.at[:, places].add(change, mode="drop", wrap_negative_indices=False)
-    places = np.where(multiples != 0, columns - first_column, -1)
-    (used,) = np.nonzero((places >= 0) & (places < count))
-    if len(set(places[used])) < len(used):
+    xp: Any = np if isinstance(columns, np.ndarray) else jnp
+    places = xp.where(multiples != 0, columns - first_column, -1)
+    used = np.flatnonzero((places >= 0) & (places < count)) if xp is np else None
+    if used is None or len(set(places[used])) < len(used):
         return total.at[:, places].add(change, mode="drop", wrap_negative_indices=False)
     # Outside a loop the terms are known, and a gather takes two launches fewer than a scatter.
     sources = np.full(count, len(places))

@@ -182,7 +182,7 @@ def _with_norms_of(start: jax.Array, states: jax.Array) -> jax.Array:
     return states * jnp.where(peak > 0, jnp.sqrt(old / new), 1)
 
 
-def _signs_for(masks: jax.Array, states: jax.Array) -> Signs:
+def _signs_for(masks: Any, states: jax.Array) -> Signs:
     """The signs of terms on a state laid out as a matrix of nearly equal sides."""
     size, real = states.shape[1], states.real.dtype
     width = 1 << size.bit_length() // 2
