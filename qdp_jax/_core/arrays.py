@@ -4,7 +4,6 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-import jax
 import numpy as np
 
 from qdp_jax._core import checks
@@ -41,11 +40,3 @@ def require_fit(array: Any, dtype: np.dtype) -> None:
         limits = np.iinfo(dtype)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             raise IntegerRangeError(dtype)
-
-
-def default_device() -> jax.Device:
-    """Where host data goes if the caller names no device."""
-    chosen = jax.config.jax_default_device
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)[0]
-    return chosen

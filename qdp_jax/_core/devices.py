@@ -1,4 +1,4 @@
-"""Tells when a call runs on a single CPU, where Python can reach the arrays' memory."""
+"""Where a call runs. On a single CPU, Python can reach the arrays' memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,11 @@ import jax
 
 
 def default_device() -> Any:
-    """Where an array goes that has no device."""
+    """Where host data goes if the caller names no device."""
     chosen = jax.config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
 
 
 def is_one_cpu_implied(leaves: Sequence[Any]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
 from qdp_jax._core import checks, memory
-from qdp_jax._core.arrays import default_device
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._core.row_counts import RowCounts
 from qdp_jax._encodings import placement

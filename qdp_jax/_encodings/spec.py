@@ -14,8 +14,8 @@ from jax.sharding import Sharding
 
 from qdp_jax._arithmetic import turns
 from qdp_jax._core import checks, memory
-from qdp_jax._core.arrays import default_device
 from qdp_jax._core.backends import IMPLEMENTATIONS
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.narrowing import Narrowing, narrow
 from qdp_jax._core.programs import MAX_PROGRAMS, compiled
 from qdp_jax._encodings import placement

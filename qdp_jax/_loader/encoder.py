@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from qdp_jax._core.arrays import default_device
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._eager import from_files, from_host
 from qdp_jax._eager.invalid_rows import PendingChecks

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
 from qdp_jax._core import forking, memory
-from qdp_jax._core.arrays import default_device
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
 from qdp_jax._eager import invalid_rows

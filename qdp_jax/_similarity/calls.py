@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax._core import checks, memory, tracing
-from qdp_jax._core.arrays import default_device
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_counts import RowCounts, is_on_one_device, resized

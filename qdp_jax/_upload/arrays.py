@@ -11,7 +11,8 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from qdp_jax._core import checks, memory
-from qdp_jax._core.arrays import default_device, require_fit
+from qdp_jax._core.arrays import require_fit
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.narrowing import Narrowing
 from qdp_jax._interop import tensors_in
 from qdp_jax._upload.transfer import UploadHandle, UploadRequest, run_uploads

@@ -10,7 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
-from qdp_jax._core.arrays import default_device, require_fit
+from qdp_jax._core.arrays import require_fit
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.narrowing import Narrowing, narrow
 from qdp_jax._interop import tensors_in
 from qdp_jax._upload import host_registry, native, slots, stats

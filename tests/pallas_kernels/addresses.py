@@ -43,7 +43,8 @@ def audit(target, function, *arguments):
 
     def run_all():
         for op, types in operations:
-            primitive._flattened(op, target, *(jnp.ones(t.shape, t.dtype) for t in types))
+            form = op.xla if op.kernel() is None else functools.partial(op.kernel(), target)
+            primitive._flattened(op, form, *(jnp.ones(t.shape, t.dtype) for t in types))
 
     return audit_launches(run_all)
 
