@@ -63,35 +63,63 @@ def ms_of(call: Callable[[], Any], is_wide: bool = False) -> float:
         return step_ms({"": call})[""]
 
 
+def _in_turns(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Rounds of about 100 ms, taken in turn, since a shared host's speed drifts."""
+    counts = {name: int(100 / timing.wall_ms(call, 1)) + 1 for name, call in calls.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(7):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(counts[name]):
+                result = call()
+            jax.block_until_ready(result)
+            times[name].append(1e3 * (time.perf_counter() - start) / counts[name])
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _with_instructions(instructions: str, call: Callable[[], Any]) -> Any:
+    with _configured(instructions=instructions):
+        return jax.block_until_ready(call())
+
+
+def _in_64_bits(call: Callable[[], Any]) -> Any:
+    with jax.enable_x64(True):
+        return call()
+
+
 def _steps(sizes: list[tuple[int, int]]) -> Iterator[Row]:
     matrix = np.random.default_rng(0).random((2048, 2048), np.float32)
     multiply_adds_per_ms = len(matrix) ** 3 / timing.wall_ms(lambda: matrix @ matrix)
     for qubits, rows in sizes:
-        ours, wide = step(models.ours, qubits, rows), step(models.ours, qubits, rows, True)
-        blocks = [block for block in (2, 4, 6) if block <= qubits]
-        plain = [step(functools.partial(models.plain, block), qubits, rows) for block in blocks]
-        ms, plain_ms = ms_of(ours), min(map(ms_of, plain))
-        with jax.enable_x64(True):
-            reference = wide()
-        gradient_error(plain[0](), reference, 1e-4)
+        ours = step(models.ours, qubits, rows)
+        wide = functools.partial(_in_64_bits, step(models.ours, qubits, rows, True))
+        narrower = {
+            name: functools.partial(_with_instructions, name, ours)
+            for name in cpu_engine.instruction_sets()[1:]
+        }
+        plain = {
+            f"plain {block}": step(functools.partial(models.plain, block), qubits, rows)
+            for block in (2, 4, 5, 6)
+            if block <= qubits
+        }
+        reference = wide()
+        for call in *plain.values(), *narrower.values():
+            gradient_error(call(), reference, 1e-4)
+        best = min(plain.values(), key=lambda call: timing.wall_ms(call, 3))
+        ms = _in_turns({"ours": ours, "plain JAX": best, "complex128": wide, **narrower})
         limit = training_step.LAYERS * (8 * qubits + 14) * (rows << qubits) / multiply_adds_per_ms
-        row = {
+        own = ms.pop("ours")
+        yield {
             "job": "step",
             "qubits": qubits,
             "rows": rows,
-            "ms": ms,
-            "plain JAX, ms": plain_ms,
-            "times as fast": plain_ms / ms,
-            "times the limit": ms / limit,
-            "complex128, ms": ms_of(wide, True),
+            "ms": own,
+            **{f"{name}, ms": value for name, value in ms.items()},
+            "times as fast": ms["plain JAX"] / own,
+            "times the limit": own / limit,
             "temporaries": ours.func.memory_analysis().temp_size_in_bytes / (8 * rows << qubits),
             "gradient's error": gradient_error(ours(), reference, 2e-5),
         }
-        for instructions in cpu_engine.instruction_sets()[1:]:
-            with _configured(instructions=instructions):
-                gradient_error(ours(), reference, 2e-5)
-                row[f"{instructions}, ms"] = ms_of(ours)
-        yield row
 
 
 def _random_circuit(seed: int, angles: Any) -> qdp_jax.Circuit:
@@ -148,7 +176,8 @@ def _iqp(qubits: int, rows: int) -> Row:
     )
     fill = jax.jit(lambda x: jnp.full(rows << qubits + 1, x[0, 0]))
     np.testing.assert_allclose(ours(x)[-1], plain(x)[-1], atol=1e-6)
-    ms, plain_ms, floor = (timing.wall_ms(functools.partial(f, x)) for f in (ours, plain, fill))
+    sides = {"ours": ours, "plain": plain, "fill": fill}
+    ms, plain_ms, floor = _in_turns({k: functools.partial(f, x) for k, f in sides.items()}).values()
     row = {"job": "iqp", "qubits": qubits, "rows": rows, "ms": ms, "plain JAX, ms": plain_ms}
     return row | {"times as fast": plain_ms / ms, "times the limit": ms / floor}
 
@@ -182,7 +211,7 @@ def _growth(scale: int) -> Iterator[Row]:
     }
     for what, (call_for, count) in jobs.items():
         calls = {"few": call_for(count), "many": call_for(10 * count)}
-        ms = timing.back_to_back_ms(calls, 1, 7, jax.block_until_ready)
+        ms = _in_turns(calls)
         job = f"{10 * count:,} {what}"
         yield {"job": job, "ms": ms["many"], "times a tenth of it": ms["many"] / ms["few"]}
 

@@ -9,14 +9,12 @@
 namespace qdp::circuits {
 namespace {
 
-int Tune(const char* name, int value) { const char* given = getenv(name); return given ? atoi(given) : value; }
-
 // Sizes as powers of two of bytes. A block, its cotangent and the tables share the L2 cache.
-const int kBlockBytes = Tune("T_BLOCK", 17), kLeastBlockBytes = Tune("T_LEAST", 15), kRunBytes = Tune("T_RUN", 9), kTableBytes = Tune("T_TABLE", 15);
+constexpr int kBlockBytes = 17, kLeastBlockBytes = 15, kRunBytes = 9, kTableBytes = 14;
 // Blocks get smaller until there are this many, for the threads to share.
 constexpr int64_t kEnoughBlocks = 16;
 // With this few vectors to a state, a pass costs more to start than to run.
-const int kMostBitsForRowsInLanes = Tune("T_ROWS", 4);
+constexpr int kMostBitsForRowsInLanes = 4;
 // The rounding of this many terms can change a complex64 norm by 1e-6 or so.
 constexpr size_t kMostUncorrectedTerms = 1024;
 constexpr int kPieceBits = 12;
@@ -101,7 +99,8 @@ std::vector<double> SquaredNorms(const Call& call, const Array& states) {
     const Real* values = static_cast<const Real*>(states.data) + 2 * row * states.width;
     double sums[4] = {};
     for (int64_t k = 2 * piece.first; k < 2 * piece.end; k += 4) {
-      for (int lane = 0; lane < 4; ++lane) sums[lane] += double{values[k + lane]} * values[k + lane];
+      for (int lane = 0; lane < 4; ++lane)
+        sums[lane] += double{values[k + lane]} * values[k + lane];
     }
     parts[row * pieces + (piece.first >> kPieceBits)] = sums[0] + sums[1] + sums[2] + sums[3];
   });

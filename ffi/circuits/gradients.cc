@@ -31,7 +31,8 @@ Gradients::Gradients(const Array& own, const Array& shared, const Schedule& sche
 }
 
 bool Gradients::HasRows(const Rotation& rotation) const {
-  return std::any_of(rotation.first, rotation.end, [&](const Term& term) { return IsForRow(term); });
+  return std::any_of(rotation.first, rotation.end,
+                     [&](const Term& term) { return IsForRow(term); });
 }
 
 void Gradients::AddToRow(const Rotation& rotation, int64_t row, double gradient) const {

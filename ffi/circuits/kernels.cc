@@ -34,6 +34,63 @@ void Store(const Real* block, Places places, Real real_factor, Real imag_factor,
 }
 
 template <typename Real>
+QDP_INLINE void Transpose(Vector<Real>* square) {
+  constexpr int kCount = kLanes<Real>;
+  QDP_UNROLL for (int round = 1; round < kCount; round *= 2) {
+    Vector<Real> old[kCount];
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) old[k] = square[k];
+    QDP_UNROLL for (int k = 0; k < kCount / 2; ++k) {
+      square[2 * k] = Interleaved<Real, 0>(old[k], old[k + kCount / 2], EachLane<Real>{});
+      square[2 * k + 1] = Interleaved<Real, 1>(old[k], old[k + kCount / 2], EachLane<Real>{});
+    }
+  }
+}
+
+template <typename Real>
+void LoadRows(const Real* rows, int count, int64_t reals, Real imag_factor, Real* block) {
+  constexpr int kCount = kLanes<Real>;
+  if (count < kCount || reals < kCount) {
+    __builtin_memset(block, 0, reals * kBytes);
+    for (int row = 0; row < count; ++row) {
+      for (int64_t k = 0; k < reals; ++k) {
+        block[k * kCount + row] = rows[row * reals + k] * (k % 2 ? imag_factor : 1);
+      }
+    }
+    return;
+  }
+  for (int64_t first = 0; first < reals; first += kCount) {
+    Vector<Real> square[kCount];
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) square[k] = *Vectors(rows + k * reals + first);
+    Transpose<Real>(square);
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) {
+      Vectors(block)[first + k] = k % 2 ? square[k] * imag_factor : square[k];
+    }
+  }
+}
+
+template <typename Real>
+void StoreRows(const Real* block, int count, int64_t reals, Real real_factor, Real imag_factor,
+               Real* rows) {
+  constexpr int kCount = kLanes<Real>;
+  if (count < kCount || reals < kCount) {
+    for (int row = 0; row < count; ++row) {
+      for (int64_t k = 0; k < reals; ++k) {
+        rows[row * reals + k] = block[k * kCount + row] * (k % 2 ? imag_factor : real_factor);
+      }
+    }
+    return;
+  }
+  for (int64_t first = 0; first < reals; first += kCount) {
+    Vector<Real> square[kCount];
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) {
+      square[k] = Vectors(block)[first + k] * (k % 2 ? imag_factor : real_factor);
+    }
+    Transpose<Real>(square);
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) * Vectors(rows + k * reals + first) = square[k];
+  }
+}
+
+template <typename Real>
 void Pair(const Real* row, Partners partners, Real* values) {
   const Exchange<Real> exchange(partners.lanes);
   for (size_t j = 0; j < size_t{1} << partners.bits; ++j) {
@@ -67,6 +124,8 @@ constexpr Kernels<Real> kKernels = {__builtin_ctz(kLanes<Real>),
                                     kBackwardTerms,
                                     Load<Real>,
                                     Store<Real>,
+                                    LoadRows<Real>,
+                                    StoreRows<Real>,
                                     MakePhasors<Real>,
                                     Rotate<Real>,
                                     Multiply<Real>,

@@ -14,7 +14,7 @@ namespace qdp::circuits {
 template <typename Real>
 using Turns = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
-constexpr int kMostPassTerms = 4, kMostPassTables = 4;
+constexpr int kMostPassTerms = 4, kMostPassTables = 4, kMostLanes = 16;
 
 // A product of Zs, by its mask over a block's vectors, over the lanes, and over a block's base.
 // `slot` says where its value is. Lists of them are sorted by `vectors`.
@@ -71,6 +71,11 @@ struct Kernels {
 
   void (*load)(const Real* row, Places places, Real imag_factor, Real* block);
   void (*store)(const Real* block, Places places, Real real_factor, Real imag_factor, Real* row);
+  // Row k of `count` rows of `reals` goes to lane k of that many vectors, and the other lanes are
+  // 0.
+  void (*load_rows)(const Real* rows, int count, int64_t reals, Real imag_factor, Real* block);
+  void (*store_rows)(const Real* block, int count, int64_t reals, Real real_factor,
+                     Real imag_factor, Real* rows);
   // 2**bits pairs: `scale` times the phasor of the signed sum of the products' vectors of phases.
   void (*make_phasors)(const ZProduct* products, int count, const Turns<Real>* phases, int bits,
                        Real scale, Real* phasors);
@@ -82,7 +87,7 @@ struct Kernels {
   // Adds `factor` times each product's signed sum of 2**bits `values`, which it overwrites.
   void (*collect)(const ZProduct* products, int count, uint32_t base, int bits, Real factor,
                   Real* values, Real* sums);
-  // The transpose of `collect`, from a number for each product.
+  // The transpose of `collect`, from a vector of `weights` for each product.
   void (*spread)(const ZProduct* products, int count, uint32_t base, int bits, const Real* weights,
                  Real* values);
   // Each real times its partner.

@@ -13,11 +13,13 @@ namespace {
 
 // A block's values stay in the L1 cache.
 constexpr int kBlockBytes = 14;
+// With this few vectors to a state, a sum costs more to start and to finish than to take.
+constexpr int kMostBitsForRowsInLanes = 3;
 
-thread_local Scratch values_scratch, sums_scratch, padded_scratch;
+thread_local Scratch values_scratch, sums_scratch, rows_scratch;
 
 // The products that share an x.
-struct Group {
+struct Flip {
   uint32_t vectors, lanes;
   int first, count;
 };
@@ -32,9 +34,16 @@ class Readout {
         states_(states),
         lanes_(1 << kernels.lane_bits),
         count_(paulis.rows),
-        vector_bits_(std::max(qubits + 1 - kernels.lane_bits, 0)),
+        reals_(2 * states.width),
+        rows_in_lanes_(reals_ < lanes_ ||
+                       (reals_ <= lanes_ << kMostBitsForRowsInLanes && states.rows >= lanes_)),
+        rows_per_group_(rows_in_lanes_ ? lanes_ : 1),
+        lane_bits_(rows_in_lanes_ ? 0 : kernels.lane_bits),
+        vector_bits_(qubits + 1 - lane_bits_),
         block_bits_(std::min(vector_bits_, kBlockBytes - __builtin_ctz(lanes_ * sizeof(Real)))),
-        tasks_(states.rows, int64_t{1} << (vector_bits_ - block_bits_)) {
+        tasks_((states.rows + rows_per_group_ - 1) / rows_per_group_,
+               int64_t{1} << (vector_bits_ - block_bits_), Work(count_)) {
+    const uint32_t in_lanes = (1u << lane_bits_) - 1;
     struct Entry {
       uint32_t x;
       ZProduct product;
@@ -47,9 +56,9 @@ class Readout {
       // Each Y is iXZ. An odd number of them pairs real parts with imaginary ones.
       const uint32_t ys = __builtin_popcount(x_mask & z_mask), is_odd = ys % 2;
       signs_.push_back(ys % 4 < 2 ? 1 : -1);
-      const uint32_t z = (2 * z_mask + is_odd) ^ conjugates, base = z >> kernels.lane_bits;
+      const uint32_t z = (2 * z_mask + is_odd) ^ conjugates, base = z >> lane_bits_;
       const uint32_t vectors = base & ((1u << block_bits_) - 1);
-      entries.push_back({2 * x_mask + is_odd, {vectors, z & (lanes_ - 1), base, slot}});
+      entries.push_back({2 * x_mask + is_odd, {vectors, z & in_lanes, base, slot}});
     }
     std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
       return std::tie(a.x, a.product.vectors, a.product.slot) <
@@ -58,35 +67,35 @@ class Readout {
     for (int k = 0; k < count_; ++k) {
       const uint32_t x = entries[k].x;
       if (!k || x != entries[k - 1].x) {
-        groups_.push_back({x >> kernels.lane_bits, x & (lanes_ - 1), k, 0});
+        flips_.push_back({x >> lane_bits_, x & in_lanes, k, 0});
       }
-      ++groups_.back().count;
+      ++flips_.back().count;
       products_.push_back(entries[k].product);
     }
   }
 
   void Values(const Threads& threads, Real* results) const {
     std::vector<double> pieces(tasks_.pieces() > 1 ? tasks_.count() * count_ : 0);
-    RunTasks(threads, tasks_.count(), Work(), [&](int64_t task) {
-      Real* values = values_scratch.Get<Real>(lanes_ << block_bits_);
+    RunTasks(threads, tasks_.count(), Work(flips_.size()), [&](int64_t task) {
       Real* sums = sums_scratch.Get<Real>(int64_t{lanes_} * count_);
       std::fill_n(sums, int64_t{lanes_} * count_, 0);
       std::vector<double> totals(count_);
-      const Range rows = tasks_.Rows(task), blocks = tasks_.Blocks(task);
-      for (int64_t row = rows.first; row < rows.end; ++row) {
-        const Real* state = RowAt(row);
+      const Range groups = tasks_.Rows(task), blocks = tasks_.Blocks(task);
+      for (int64_t group = groups.first; group < groups.end; ++group) {
+        const Range rows = RowsOf(group);
+        const Real* state = StateOf(rows);
+        if (rows_in_lanes_) {
+          AddBlock(state, 0, sums);
+          WriteLanes(sums, rows, results);
+          continue;
+        }
         std::fill(totals.begin(), totals.end(), 0);
         for (int64_t block = blocks.first; block < blocks.end; ++block) {
-          const uint32_t base = block << block_bits_;
-          for (const Group& group : groups_) {
-            kernels_.pair(state, {base, block_bits_, group.vectors, group.lanes}, values);
-            kernels_.collect(&products_[group.first], group.count, base, block_bits_, 1, values,
-                             sums);
-          }
+          AddBlock(state, block << block_bits_, sums);
           kernels_.drain(sums, count_, totals.data());
         }
         if (pieces.empty()) {
-          Write(totals.data(), results + row * count_);
+          Write(totals.data(), results + rows.first * count_);
         } else {
           std::copy(totals.begin(), totals.end(), pieces.begin() + task * count_);
         }
@@ -103,41 +112,72 @@ class Readout {
   }
 
   void Cotangents(const Threads& threads, const Real* cotangents, Real* results) const {
-    const int64_t reals = 2 * states_.width;
-    RunTasks(threads, tasks_.count(), Work(), [&](int64_t task) {
+    RunTasks(threads, tasks_.count(), Work(flips_.size()), [&](int64_t task) {
       Real* values = values_scratch.Get<Real>(lanes_ << block_bits_);
-      Real* weights = sums_scratch.Get<Real>(count_);
-      const Range rows = tasks_.Rows(task), blocks = tasks_.Blocks(task);
-      for (int64_t row = rows.first; row < rows.end; ++row) {
-        const Real* state = RowAt(row);
-        Real* result = results + row * reals;
-        if (reals < lanes_) result = padded_scratch.Get<Real>(2 * lanes_) + lanes_;
-        for (int k = 0; k < count_; ++k) weights[k] = 2 * signs_[k] * cotangents[row * count_ + k];
+      Real* weights = sums_scratch.Get<Real>(int64_t{lanes_} * count_);
+      const Range groups = tasks_.Rows(task), blocks = tasks_.Blocks(task);
+      for (int64_t group = groups.first; group < groups.end; ++group) {
+        const Range rows = RowsOf(group);
+        const Real* state = StateOf(rows);
+        Real* result = results + rows.first * reals_;
+        Real* sum = rows_in_lanes_ ? RowsScratch() + lanes_ * reals_ : result;
+        FillWeights(cotangents, rows, weights);
         for (int64_t block = blocks.first; block < blocks.end; ++block) {
           const uint32_t base = block << block_bits_;
-          for (const Group& group : groups_) {
-            kernels_.spread(&products_[group.first], group.count, base, block_bits_, weights,
-                            values);
-            kernels_.weigh(state, {base, block_bits_, group.vectors, group.lanes}, values,
-                           group.first > 0, result);
+          for (const Flip& flip : flips_) {
+            kernels_.spread(&products_[flip.first], flip.count, base, block_bits_, weights, values);
+            kernels_.weigh(state, {base, block_bits_, flip.vectors, flip.lanes}, values,
+                           flip.first > 0, sum);
           }
         }
-        if (reals < lanes_) std::copy_n(result, reals, results + row * reals);
+        if (rows_in_lanes_) kernels_.store_rows(sum, rows.end - rows.first, reals_, 1, 1, result);
       }
     });
   }
 
  private:
-  double Work() const { return 6.0 * groups_.size() * states_.rows * (8 + (1 << vector_bits_)); }
+  double Work(double flips) const { return 16 * flips * states_.rows * reals_ / lanes_; }
 
-  // A state that is smaller than a vector is padded with zeros.
-  const Real* RowAt(int64_t row) const {
-    const int64_t reals = 2 * states_.width;
-    const Real* state = static_cast<const Real*>(states_.data) + row * reals;
-    if (reals >= lanes_) return state;
-    Real* padded = padded_scratch.Get<Real>(2 * lanes_);
-    std::fill(std::copy_n(state, reals, padded), padded + lanes_, 0);
-    return padded;
+  Range RowsOf(int64_t group) const {
+    return {group * rows_per_group_, std::min((group + 1) * rows_per_group_, states_.rows)};
+  }
+
+  // Room for a group's states and their cotangents, with rows in lanes.
+  Real* RowsScratch() const { return rows_scratch.Get<Real>(2 * lanes_ * reals_); }
+
+  const Real* StateOf(Range rows) const {
+    const Real* state = static_cast<const Real*>(states_.data) + rows.first * reals_;
+    if (!rows_in_lanes_) return state;
+    kernels_.load_rows(state, rows.end - rows.first, reals_, 1, RowsScratch());
+    return RowsScratch();
+  }
+
+  void AddBlock(const Real* state, uint32_t base, Real* sums) const {
+    Real* values = values_scratch.Get<Real>(lanes_ << block_bits_);
+    for (const Flip& flip : flips_) {
+      kernels_.pair(state, {base, block_bits_, flip.vectors, flip.lanes}, values);
+      kernels_.collect(&products_[flip.first], flip.count, base, block_bits_, 1, values, sums);
+    }
+  }
+
+  void FillWeights(const Real* cotangents, Range rows, Real* weights) const {
+    for (int64_t k = 0; k < count_; ++k) {
+      Real* lanes = weights + k * lanes_;
+      std::fill_n(lanes, lanes_, 2 * signs_[k] * cotangents[rows.first * count_ + k]);
+      for (int64_t row = rows.first + 1; row < rows.end; ++row) {
+        lanes[row - rows.first] = 2 * signs_[k] * cotangents[row * count_ + k];
+      }
+    }
+  }
+
+  // It zeroes the sums.
+  void WriteLanes(Real* sums, Range rows, Real* results) const {
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      for (int64_t k = 0; k < count_; ++k) {
+        results[row * count_ + k] = signs_[k] * sums[k * lanes_ + row - rows.first];
+      }
+    }
+    std::fill_n(sums, int64_t{lanes_} * count_, 0);
   }
 
   void Write(const double* totals, Real* results) const {
@@ -146,9 +186,12 @@ class Readout {
 
   const Kernels<Real>& kernels_;
   const Array& states_;
-  const int lanes_, count_, vector_bits_, block_bits_;
+  const int lanes_, count_;
+  const int64_t reals_;
+  const bool rows_in_lanes_;
+  const int rows_per_group_, lane_bits_, vector_bits_, block_bits_;
   const Tasks tasks_;
-  std::vector<Group> groups_;
+  std::vector<Flip> flips_;
   std::vector<ZProduct> products_;
   std::vector<Real> signs_;
 };

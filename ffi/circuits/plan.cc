@@ -20,11 +20,10 @@ void SortByVectors(std::vector<ZProduct>& products, int first, int count) {
             [](const ZProduct& a, const ZProduct& b) { return a.vectors < b.vectors; });
 }
 
-// Moves the items that `is_taken`, which sees them in order, to a list of their own.
+// Moves the items that `is_taken`, which sees them in order, to `taken`.
 template <typename T, typename Predicate>
-std::vector<T> Take(std::vector<T>& items, Predicate is_taken) {
-  std::vector<T> taken;
-  taken.reserve(items.size());
+void Take(std::vector<T>& items, std::vector<T>& taken, Predicate is_taken) {
+  taken.clear();
   size_t kept = 0;
   for (const T& item : items) {
     if (is_taken(item)) {
@@ -34,7 +33,6 @@ std::vector<T> Take(std::vector<T>& items, Predicate is_taken) {
     }
   }
   items.resize(kept);
-  return taken;
 }
 
 }  // namespace
@@ -52,7 +50,8 @@ Planner::Planner(const Schedule& schedule, const Angles& angles, const Shape& sh
     Rotation& rotation = rotations.back();
     rotation.end = term + 1;
     if (term->multiple) {
-      const bool is_wanted = angles.IsOwn(term->column) ? schedule.wants_own : schedule.wants_shared;
+      const bool is_wanted =
+          angles.IsOwn(term->column) ? schedule.wants_own : schedule.wants_shared;
       rotation.varies |= angles.Varies(term->column);
       rotation.has_gradient |= is_backward && is_wanted;
       is_needed |= rotation.has_gradient;
@@ -77,10 +76,15 @@ const Visit* Planner::Next() {
   visit_ = {};
   visit_.is_first = !visits_++;
   visit_.scale = 1;
+  // Room for a typical visit, since growing these takes as long as running a small circuit.
+  visit_.rotations.reserve(512);
+  visit_.products.reserve(1024);
+  visit_.tables.reserve(256);
+  visit_.passes.reserve(128);
   for (int bit = 0; bit < shape_.run_bits; ++bit) visit_.span.Add(1u << bit);
   while (next_step_ < steps_.size()) {
     const int64_t bytes = (visit_.shared_pairs + visit_.own_pairs) * shape_.pair_bytes +
-                          visit_.indices.size() * sizeof(uint16_t);
+                          visit_.index_count * sizeof(uint16_t);
     if (bytes > kMostTableBytes || visit_.rotations.size() > kMostVisitRotations) break;
     Step& step = steps_[next_step_];
     if (step.is_x) {
@@ -98,21 +102,21 @@ const Visit* Planner::Next() {
 
 // Takes as many as a block has room for.
 void Planner::TakeXs(std::vector<Rotation>& rotations) {
-  std::vector<Rotation> fitting = Take(rotations, [&](const Rotation& rotation) {
+  Take(rotations, fitting_, [&](const Rotation& rotation) {
     return visit_.span.Admit(VectorMask(rotation), shape_.block_bits);
   });
-  while (!fitting.empty()) {
-    const bool varies = fitting[0].varies, is_in_lanes = !VectorMask(fitting[0]);
+  while (!fitting_.empty()) {
+    const bool varies = fitting_[0].varies, is_in_lanes = !VectorMask(fitting_[0]);
     Span span;
     int count = 0;
-    const std::vector<Rotation> together = Take(fitting, [&](const Rotation& rotation) {
+    Take(fitting_, together_, [&](const Rotation& rotation) {
       if (count == shape_.pass_terms || rotation.varies != varies) return false;
       const uint32_t mask = VectorMask(rotation);
       if (is_in_lanes ? mask != 0 : !span.Add(visit_.span.Coordinates(mask))) return false;
       ++count;
       return true;
     });
-    AddXPass(together, span.pivots());
+    AddXPass(together_, span.pivots());
   }
 }
 
@@ -128,8 +132,10 @@ void Planner::AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots) 
   double tangents[kMostPassTerms] = {}, scale = visit_.scale;
   if (!rotations[0].varies) {
     for (int k = 0; k < pass.x.count; ++k) {
-      const auto turns = static_cast<int64_t>(angles_.Phase(rotations[k].first, rotations[k].end, 0));
-      const double radians = kRadiansPerUnit * turns, cosine = std::cos(radians);
+      uint64_t turns;
+      angles_.Phases(rotations[k].first, rotations[k].end, 0, 1, &turns);
+      const double radians = kRadiansPerUnit * static_cast<int64_t>(turns),
+                   cosine = std::cos(radians);
       tangents[k] = (is_backward_ ? -std::sin(radians) : std::sin(radians)) / cosine;
       scale *= cosine;
     }
@@ -154,41 +160,43 @@ void Planner::TakeZs(const std::vector<Rotation>& rotations) {
   pass.first_table = visit_.tables.size();
   pass.first_product = visit_.products.size();
   pass.gradient_factor = visit_.scale * visit_.scale;
-  std::vector<int> shared, own;
   for (const Rotation& rotation : rotations) {
     const int slot = visit_.rotations.size();
     visit_.rotations.push_back(rotation);
-    (rotation.varies ? own : shared).push_back(slot);
     // Its mask over a block's vectors is known once the visit is finished.
     if (rotation.has_gradient) {
       visit_.products.push_back({0, LaneMask(rotation), VectorMask(rotation), slot});
     }
   }
   pass.products = visit_.products.size() - pass.first_product;
-  AddZTables(std::move(shared), false);
-  AddZTables(std::move(own), true);
+  AddZTables(pass.first_rotation, false);
+  AddZTables(pass.first_rotation, true);
   pass.tables = visit_.tables.size() - pass.first_table;
   visit_.passes.push_back(pass);
 }
 
 // A table takes all the products whose masks over the vectors lie in a span of few bits.
-void Planner::AddZTables(std::vector<int> slots, bool varies) {
+void Planner::AddZTables(int first_rotation, bool varies) {
+  for (size_t slot = first_rotation; slot < visit_.rotations.size(); ++slot) {
+    if (visit_.rotations[slot].varies == varies) slots_.push_back(slot);
+  }
   const int most_bits = varies ? shape_.own_table_bits : shape_.shared_table_bits;
-  while (!slots.empty()) {
+  while (!slots_.empty()) {
     Span span;
     const int first_product = visit_.products.size();
     const auto fits = [&](int slot) {
       return span.Admit(VectorMask(visit_.rotations[slot]), most_bits);
     };
-    for (int slot : Take(slots, fits)) {
+    Take(slots_, table_slots_, fits);
+    for (int slot : table_slots_) {
       const Rotation& rotation = visit_.rotations[slot];
       visit_.products.push_back(
           {span.Coordinates(VectorMask(rotation)), LaneMask(rotation), 0, slot});
     }
     Table& table = AddTable(span, first_product, varies);
     SortByVectors(visit_.products, first_product, table.products);
-    table.first_index = visit_.indices.size();
-    visit_.indices.resize(visit_.indices.size() + (size_t{1} << shape_.block_bits));
+    table.first_index = visit_.index_count;
+    visit_.index_count += int64_t{1} << shape_.block_bits;
   }
 }
 
@@ -211,6 +219,7 @@ Table& Planner::AddTable(const Span& span, int first_product, bool varies) {
 void Planner::Finish() {
   Span& span = visit_.span;
   for (int bit = 0; span.rank() < shape_.block_bits; ++bit) span.Add(1u << bit);
+  visit_.indices.resize(visit_.index_count);
   visit_.offsets.resize(size_t{1} << shape_.block_bits);
   FillLinear(span.basis(), span.rank(), visit_.offsets.data());
   for (const Pass& pass : visit_.passes) {

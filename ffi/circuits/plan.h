@@ -73,7 +73,7 @@ struct Visit {
   std::vector<Table> tables;
   std::vector<ZProduct> products;
   std::vector<uint16_t> indices;
-  int64_t shared_pairs, own_pairs;
+  int64_t shared_pairs, own_pairs, index_count;
   // The cosines that were factored out, and are still to be applied.
   double scale;
 };
@@ -97,7 +97,7 @@ class Planner {
   void TakeXs(std::vector<Rotation>& rotations);
   void AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots);
   void TakeZs(const std::vector<Rotation>& rotations);
-  void AddZTables(std::vector<int> slots, bool varies);
+  void AddZTables(int first_rotation, bool varies);
   Table& AddTable(const Span& span, int first_product, bool varies);
   void Finish();
   uint32_t VectorMask(const Rotation& rotation) const { return rotation.mask >> shape_.lane_bits; }
@@ -112,6 +112,9 @@ class Planner {
   size_t next_step_ = 0;
   int64_t visits_ = 0;
   Visit visit_;
+  // Working lists, kept for their memory.
+  std::vector<Rotation> fitting_, together_;
+  std::vector<int> slots_, table_slots_;
 };
 
 }  // namespace qdp::circuits

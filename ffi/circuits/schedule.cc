@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <utility>
 
 #include "span.h"
 
@@ -14,6 +14,20 @@ struct Header {
 };
 
 constexpr double kPi = 3.14159265358979323846;
+
+// A quarter of an angle, in 64-bit turns.
+uint64_t Quarter(uint32_t turns, double) { return uint64_t{turns} << 32; }
+uint64_t Quarter(uint64_t turns, double) { return turns; }
+uint64_t Quarter(double radians, double largest_plain_angle) {
+  if (!(std::abs(radians) <= largest_plain_angle)) {
+    if (!std::isfinite(radians)) return 0;
+    // The C library reduces exactly, which a product with a rounded 1 / 2π does not.
+    radians = 4 * std::atan2(std::sin(radians / 4), std::cos(radians / 4));
+  }
+  const double turns = radians * (1 / (8 * kPi));
+  const double fraction = turns - static_cast<double>(static_cast<int64_t>(turns));
+  return static_cast<uint64_t>(static_cast<int64_t>(fraction * 0x1p63)) << 1;
+}
 
 }  // namespace
 
@@ -29,11 +43,12 @@ Schedule::Schedule(const Array& operand, int qubits, int64_t columns) {
   wants_shared = header->wants_shared;
   wants_initial = header->wants_initial;
   images.assign(header->images, header->images + qubits);
-  Span span;
+  BoundedSpan<30> span;
   for (uint32_t image : images) {
     Require(image >> qubits == 0 && span.Add(image), "a schedule's images must be a permutation");
   }
 
+  terms.reserve(term_bytes / sizeof(Term));
   const auto* first = reinterpret_cast<const Term*>(header + 1);
   for (const Term* given = first; given != first + term_bytes / sizeof(Term); ++given) {
     const Term term = *given;
@@ -99,39 +114,37 @@ void Angles::Scan(const Array& array, Bits invalid, int64_t first_column) {
   }
 }
 
-uint64_t Angles::Quarter(int64_t row, int64_t column) const {
-  const Array& array = IsOwn(column) ? own_ : shared_;
-  int64_t index = IsOwn(column) ? column : column - own_.width;
-  if (array.rank > 1) index += row * array.width;
-  double radians;
-  switch (array.type) {
-    case Type::kUint32:
-      return uint64_t{static_cast<const uint32_t*>(array.data)[index]} << 32;
-    case Type::kUint64:
-      return static_cast<const uint64_t*>(array.data)[index];
-    case Type::kFloat32:
-      radians = static_cast<const float*>(array.data)[index];
-      break;
-    default:
-      radians = static_cast<const double*>(array.data)[index];
+template <typename Angle>
+void Angles::AddPhases(const Term* first, const Term* end, int64_t row, int count,
+                       uint64_t* phases) const {
+  for (const Term* term = first; term != end; ++term) {
+    if (!term->multiple) continue;
+    const Array& array = IsOwn(term->column) ? own_ : shared_;
+    const int64_t stride = array.rank > 1 ? array.width : 0;
+    const int64_t column = IsOwn(term->column) ? term->column : term->column - own_.width;
+    const Angle* angles = static_cast<const Angle*>(array.data) + row * stride + column;
+    const uint64_t multiple = term->multiple;
+    for (int k = 0; k < count; ++k) {
+      phases[k] += multiple * Quarter(angles[k * stride], largest_plain_angle_);
+    }
   }
-  if (!(std::abs(radians) <= largest_plain_angle_)) {
-    if (!std::isfinite(radians)) return 0;
-    // The C library reduces exactly, which a product with a rounded 1 / 2π does not.
-    radians = 4 * std::atan2(std::sin(radians / 4), std::cos(radians / 4));
-  }
-  const double turns = radians * (1 / (8 * kPi));
-  const double fraction = turns - static_cast<double>(static_cast<int64_t>(turns));
-  return static_cast<uint64_t>(static_cast<int64_t>(fraction * 0x1p63)) << 1;
 }
 
-uint64_t Angles::Phase(const Term* first, const Term* end, int64_t row) const {
-  uint64_t phase = 0;
-  for (const Term* term = first; term != end; ++term) {
-    phase += static_cast<uint64_t>(term->constant) << 60;
-    if (term->multiple) phase += static_cast<uint64_t>(term->multiple) * Quarter(row, term->column);
+void Angles::Phases(const Term* first, const Term* end, int64_t row, int count,
+                    uint64_t* phases) const {
+  uint64_t constant = 0;
+  for (const Term* term = first; term != end; ++term) constant += term->constant;
+  std::fill_n(phases, count, constant << 60);
+  switch (own_.type) {
+    case Type::kUint32:
+      return AddPhases<uint32_t>(first, end, row, count, phases);
+    case Type::kUint64:
+      return AddPhases<uint64_t>(first, end, row, count, phases);
+    case Type::kFloat32:
+      return AddPhases<float>(first, end, row, count, phases);
+    default:
+      return AddPhases<double>(first, end, row, count, phases);
   }
-  return phase;
 }
 
 }  // namespace qdp::circuits

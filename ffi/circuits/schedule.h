@@ -38,13 +38,15 @@ class Angles {
   void MarkInvalid(int64_t row) { is_valid_[row] = false; }
   // Whether rows differ in the column. Under `vmap`, shared weights come as a copy for each row.
   bool Varies(int64_t column) const { return varies_[column]; }
-  // The sum of the phases of the terms from `first` up to `end`, in 64-bit turns.
-  uint64_t Phase(const Term* first, const Term* end, int64_t row) const;
+  // For `count` rows from `row` on, the sum of the terms from `first` up to `end`, in 64-bit turns.
+  void Phases(const Term* first, const Term* end, int64_t row, int count, uint64_t* phases) const;
 
  private:
   template <typename Bits>
   void Scan(const Array& array, Bits invalid, int64_t first_column);
-  uint64_t Quarter(int64_t row, int64_t column) const;
+  template <typename Angle>
+  void AddPhases(const Term* first, const Term* end, int64_t row, int count,
+                 uint64_t* phases) const;
 
   Array own_, shared_;
   double largest_plain_angle_;

@@ -5,7 +5,8 @@
 
 namespace qdp::circuits {
 
-class Span {
+template <int kMostRank>
+class BoundedSpan {
  public:
   int rank() const { return rank_; }
   // A basis. Each of its masks has a pivot, a bit that no later one has.
@@ -28,8 +29,8 @@ class Span {
     const uint32_t rest = Reduce(mask).rest;
     if (!rest) return false;
     basis_[rank_] = rest;
-    pivot_[rank_] = 1u << (31 - __builtin_clz(rest));
-    pivots_ |= pivot_[rank_++];
+    pivots_ |= 1u << (31 - __builtin_clz(rest));
+    ++rank_;
     return true;
   }
 
@@ -48,16 +49,21 @@ class Span {
   Reduced Reduce(uint32_t mask) const {
     uint32_t coordinates = 0;
     for (int k = 0; k < rank_; ++k) {
-      const bool is_used = mask & pivot_[k];
-      mask ^= is_used ? basis_[k] : 0;
+      // The XOR is smaller just if the mask has the pivot, which is the highest bit.
+      const uint32_t other = mask ^ basis_[k];
+      const bool is_used = other < mask;
+      mask = is_used ? other : mask;
       coordinates |= uint32_t{is_used} << k;
     }
     return {coordinates, mask};
   }
 
-  uint32_t basis_[32] = {}, pivot_[32] = {}, pivots_ = 0;
+  uint32_t basis_[kMostRank] = {}, pivots_ = 0;
   int rank_ = 0;
 };
+
+// Blocks and tables have fewer bits than this.
+using Span = BoundedSpan<14>;
 
 // Fills `table[j]` with the XOR of `images[k]` over the set bits k of j, for j below 2**bits.
 template <typename T>

@@ -12,8 +12,9 @@ namespace qdp::circuits {
 namespace {
 
 constexpr int64_t kMostTasks = 128;
-// Waking a thread costs about as much as this many vector operations.
-constexpr double kVectorsPerThread = 20'000;
+// Waking a thread takes about this long.
+constexpr double kWorkPerThread = 30'000;
+constexpr double kLeastWorkPerTask = 12'000;
 // Falling asleep and waking again would often take longer than the last task.
 constexpr std::chrono::microseconds kLongestSpin{200};
 
@@ -57,9 +58,9 @@ class Job {
 
 }  // namespace
 
-void RunTasks(const Threads& threads, int64_t count, double vectors,
+void RunTasks(const Threads& threads, int64_t count, double work,
               const std::function<void(int64_t)>& task) {
-  const int used = std::min<double>({1.0 * threads.count, 1.0 * count, vectors / kVectorsPerThread});
+  const int used = std::min<double>({1.0 * threads.count, 1.0 * count, work / kWorkPerThread});
   if (used < 2) {
     for (int64_t number = 0; number < count; ++number) task(number);
     return;
@@ -70,9 +71,10 @@ void RunTasks(const Threads& threads, int64_t count, double vectors,
   job->Wait();
 }
 
-Tasks::Tasks(int64_t rows, int64_t blocks)
-    : rows_(rows), blocks_(blocks), runs_(std::min(rows, kMostTasks)) {
-  while (pieces_ < blocks && 2 * runs_ * pieces_ <= kMostTasks) pieces_ *= 2;
+Tasks::Tasks(int64_t rows, int64_t blocks, double work) : rows_(rows), blocks_(blocks) {
+  const int64_t most = std::clamp<double>(work / kLeastWorkPerTask, 1, kMostTasks);
+  runs_ = std::min(rows, most);
+  while (pieces_ < blocks && 2 * runs_ * pieces_ <= most) pieces_ *= 2;
 }
 
 }  // namespace qdp::circuits

@@ -2,6 +2,7 @@
 // order of the tasks, so a result is the same for any number of threads.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,9 +13,8 @@
 
 namespace qdp::circuits {
 
-// Runs tasks 0 to `count` - 1, and waits for them. `vectors` is about how many vector operations
-// they take in all.
-void RunTasks(const Threads& threads, int64_t count, double vectors,
+// Runs tasks 0 to `count` - 1, and waits for them. `work` is roughly their nanoseconds on one core.
+void RunTasks(const Threads& threads, int64_t count, double work,
               const std::function<void(int64_t)>& task);
 
 struct Range {
@@ -24,7 +24,8 @@ struct Range {
 // Cuts rows of `blocks` blocks, a power of two, into tasks. Each has whole rows, or part of one.
 class Tasks {
  public:
-  Tasks(int64_t rows, int64_t blocks);
+  // There are few if all the `work` is short, as `RunTasks` counts it.
+  Tasks(int64_t rows, int64_t blocks, double work = HUGE_VAL);
 
   int64_t count() const { return runs_ * pieces_; }
   // How many tasks share a row.

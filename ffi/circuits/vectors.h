@@ -130,7 +130,7 @@ class Exchange {
 
   QDP_INLINE Vector<Real> operator()(Vector<Real> values) const {
     if (mask_ & 1) values = Exchanged<Real, 1>(values, EachLane<Real>{});
-    if constexpr (kLanes<Real> > 2) {
+    if constexpr (kLanes < Real >> 2) {
       if (mask_ & 2) values = Exchanged<Real, 2>(values, EachLane<Real>{});
     }
     return values;

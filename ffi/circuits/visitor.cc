@@ -9,6 +9,7 @@ namespace {
 
 // Vectors of gradients are added to doubles after this many blocks, before rounding builds up.
 constexpr int kBlocksPerDrain = 32;
+constexpr double kWorkPerPhasor = 40;
 
 struct ThreadScratch {
   Scratch blocks, phases, shared_tables, own_tables, sums;
@@ -29,20 +30,23 @@ class Visitor {
         lanes_(1 << kernels_.lane_bits),
         row_reals_(int64_t{2} << (shape_.vector_bits + shape_.lane_bits)),
         rotations_(visit.rotations.size()),
-        tasks_(shape_.groups, int64_t{1} << (shape_.vector_bits - shape_.block_bits)) {}
+        work_((shape_.groups << shape_.vector_bits) * (rotations_ + 8.0) *
+              (batch.gradients ? 3 : 1)),
+        tasks_(shape_.groups, int64_t{1} << (shape_.vector_bits - shape_.block_bits), work_) {}
 
   void Run(const Threads& threads) {
     shared_tables_ = scratch.shared_tables.Get<Real>(2 * lanes_ * visit_.shared_pairs);
-    MakeTables(false, 0, shared_tables_);
+    const double table_work = kWorkPerPhasor * visit_.shared_pairs;
+    const Tasks tables(visit_.tables.size(), 1, table_work);
+    RunTasks(threads, tables.count(), table_work,
+             [&](int64_t task) { MakeTables(tables.Rows(task), false, 0, shared_tables_); });
     if (batch_.gradients) {
       totals_.resize(tasks_.count() * rotations_);
       for (int k = 0; k < rotations_; ++k) {
         if (batch_.gradients->HasRows(visit_.rotations[k])) for_rows_.push_back(k);
       }
     }
-    const double pairs = shape_.groups << shape_.vector_bits;
-    const double work = pairs * (rotations_ + 8) * (batch_.gradients ? 3 : 1);
-    RunTasks(threads, tasks_.count(), work, [&](int64_t task) { RunTask(task); });
+    RunTasks(threads, tasks_.count(), work_, [&](int64_t task) { RunTask(task); });
     if (batch_.gradients) AddUpTasks();
   }
 
@@ -58,9 +62,11 @@ class Visitor {
     return {group * lanes_, std::min((group + 1) * lanes_, batch_.rows)};
   }
 
-  void MakeTables(bool varies, int64_t group, Real* tables) const {
+  // Those of `chosen` that vary, or those that do not.
+  void MakeTables(Range chosen, bool varies, int64_t group, Real* tables) const {
     auto* phases = scratch.phases.Get<Turns<Real>>(lanes_ * rotations_);
-    for (const Table& table : visit_.tables) {
+    for (int64_t number = chosen.first; number < chosen.end; ++number) {
+      const Table& table = visit_.tables[number];
       if (table.varies != varies) continue;
       Real* phasors = tables + 2 * lanes_ * table.offset;
       if (table.is_tangent) {
@@ -79,17 +85,15 @@ class Visitor {
   }
 
   void FillPhases(const Rotation& rotation, int64_t group, Turns<Real>* phases) const {
-    const auto phase_of = [&](int64_t row) -> Turns<Real> {
-      uint64_t phase = batch_.angles.Phase(rotation.first, rotation.end, row);
-      if (batch_.gradients) phase = -phase;
-      return sizeof(Real) == 8 ? phase : (phase + (uint64_t{1} << 31)) >> 32;
-    };
     const Range rows = RowsOf(group);
-    std::fill_n(phases, lanes_, phase_of(rows.first));
-    if (!rotation.varies) return;
-    for (int64_t row = rows.first + 1; row < rows.end; ++row) {
-      phases[row - rows.first] = phase_of(row);
+    const int count = rotation.varies ? rows.end - rows.first : 1;
+    uint64_t wide[kMostLanes];
+    batch_.angles.Phases(rotation.first, rotation.end, rows.first, count, wide);
+    for (int k = 0; k < count; ++k) {
+      const uint64_t phase = batch_.gradients ? -wide[k] : wide[k];
+      phases[k] = sizeof(Real) == 8 ? phase : (phase + (uint64_t{1} << 31)) >> 32;
     }
+    std::fill(phases + count, phases + lanes_, Turns<Real>{phases[0]});
   }
 
   Space NewSpace() const {
@@ -115,7 +119,9 @@ class Visitor {
     int undrained = 0;
     for (int64_t group = groups.first; group < groups.end; ++group) {
       if (!shape_.rows_in_lanes && !batch_.angles.IsValid(group)) continue;
-      if (visit_.own_pairs) MakeTables(true, group, space.own_tables);
+      if (visit_.own_pairs) {
+        MakeTables({0, static_cast<int64_t>(visit_.tables.size())}, true, group, space.own_tables);
+      }
       for (int64_t block = blocks.first; block < blocks.end; ++block) {
         RunBlock(space, group, BaseOf(block));
         if (!batch_.gradients) continue;
@@ -177,45 +183,39 @@ class Visitor {
   }
 
   void Load(const Real* from, int64_t group, Places places, Real imag_factor, Real* block) const {
-    if (from && !shape_.rows_in_lanes) {
-      return kernels_.load(from + group * row_reals_, places, imag_factor, block);
+    const Range rows = RowsOf(group);
+    if (!from) return Start(places, block);
+    if (!shape_.rows_in_lanes) {
+      return kernels_.load(from + rows.first * row_reals_, places, imag_factor, block);
     }
+    kernels_.load_rows(from + rows.first * row_reals_, rows.end - rows.first, row_reals_,
+                       imag_factor, block);
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      if (batch_.angles.IsValid(row)) continue;
+      for (int64_t k = 0; k < row_reals_; ++k) block[k * lanes_ + row - rows.first] = 0;
+    }
+  }
+
+  void Start(Places places, Real* block) const {
     const int64_t reals = int64_t{2} * lanes_ << places.bits;
-    std::fill_n(block, reals, 0);
-    if (!from && batch_.starts_uniform) {
-      std::fill_n(block, lanes_, std::sqrt(2.0 / row_reals_));
-      for (int64_t done = 2 * lanes_; done < reals; done *= 2) std::copy_n(block, done, block + done);
+    if (!batch_.starts_uniform) {
+      std::fill_n(block, reals, 0);
+      if (!places.base) std::fill_n(block, shape_.rows_in_lanes ? lanes_ : 1, 1);
       return;
     }
-    const Range rows = RowsOf(group);
-    for (int64_t row = rows.first; row < rows.end; ++row) {
-      if (!batch_.angles.IsValid(row)) continue;
-      Real* lane = block + (row - rows.first);
-      if (!from) {
-        if (!places.base) lane[0] = 1;
-        continue;
-      }
-      const Real* values = from + row * row_reals_;
-      for (int64_t k = 0; k < row_reals_; k += 2) {
-        lane[k * lanes_] = values[k];
-        lane[(k + 1) * lanes_] = values[k + 1] * imag_factor;
-      }
-    }
+    std::fill_n(block, lanes_, std::sqrt(2.0 / row_reals_));
+    std::fill_n(block + lanes_, lanes_, 0);
+    for (int64_t done = 2 * lanes_; done < reals; done *= 2) std::copy_n(block, done, block + done);
   }
 
   void Store(const Real* block, int64_t group, Places places, Real imag_sign, Real* to) const {
     const Real real_factor = visit_.scale, imag_factor = imag_sign * real_factor;
-    if (!shape_.rows_in_lanes) {
-      return kernels_.store(block, places, real_factor, imag_factor, to + group * row_reals_);
-    }
     const Range rows = RowsOf(group);
-    for (int64_t row = rows.first; row < rows.end; ++row) {
-      const Real* lane = block + (row - rows.first);
-      Real* values = to + row * row_reals_;
-      for (int64_t k = 0; k < row_reals_; k += 2) {
-        values[k] = lane[k * lanes_] * real_factor;
-        values[k + 1] = lane[(k + 1) * lanes_] * imag_factor;
-      }
+    to += rows.first * row_reals_;
+    if (shape_.rows_in_lanes) {
+      kernels_.store_rows(block, rows.end - rows.first, row_reals_, real_factor, imag_factor, to);
+    } else {
+      kernels_.store(block, places, real_factor, imag_factor, to);
     }
   }
 
@@ -257,6 +257,7 @@ class Visitor {
   const int lanes_;
   const int64_t row_reals_;
   const int rotations_;
+  const double work_;
   const Tasks tasks_;
   Real* shared_tables_ = nullptr;
   // Each task's gradient in each rotation's phase.

@@ -10,8 +10,11 @@
 namespace qdp::circuits {
 namespace {
 
-// Half of the registers hold values.
-constexpr int kForwardTerms = kRegisters == 32 ? 4 : 3, kBackwardTerms = kForwardTerms - 1;
+// At most half of the registers hold values. A backward pass needs more for its gradients.
+constexpr int kForwardTerms = kRegisters == 32 ? 4 : 3, kBackwardTerms = 3;
+
+// Makes the compiler work addresses out again, where it would keep them all and run out of room.
+QDP_INLINE void Forget(size_t& value) { asm volatile("" : "+r"(value)); }
 
 // A real part and its partner's imaginary part, after the rotation.
 template <typename Real, bool kFactored>
@@ -55,32 +58,41 @@ void RotateVectors(const XPass& pass, const Real* given, Block<Real> block, Real
   Vector<Real> gradients[kTerms] = {};
 
   const auto rotate_half = [&](auto half, size_t first) __attribute__((always_inline)) {
-    const auto at = [&](Real* array, int k) __attribute__((always_inline)) {
+    const auto at = [&](Real * array, int k) __attribute__((always_inline)) {
       return reinterpret_cast<Vector<Real>*>(reinterpret_cast<char*>(array) + (first ^ offsets[k]));
     };
     const auto moved = [&](Vector<Real> values, int k) __attribute__((always_inline)) {
       return kMovesLanes && k ? exchanges[k](values) : values;
     };
-    Vector<Real> state[kCount], cotangent[kCount];
-    QDP_UNROLL for (int k = 0; k < kCount; ++k) state[k] = moved(*at(block.state, k), k);
+    Vector<Real> values[kCount];
+    const auto load = [&](Real * array) __attribute__((always_inline)) {
+      Forget(first);
+      QDP_UNROLL for (int k = 0; k < kCount; ++k) values[k] = moved(*at(array, k), k);
+    };
+    const auto turn_and_store = [&](Real * array) __attribute__((always_inline)) {
+      TurnAll<Real, kTerms, kFactored, half>(phasors, values);
+      Forget(first);
+      QDP_UNROLL for (int k = 0; k < kCount; ++k) * at(array, k) = moved(values[k], k);
+    };
+    load(block.state);
     if constexpr (kBackward) {
-      QDP_UNROLL for (int k = 0; k < kCount; ++k) cotangent[k] = moved(*at(block.cotangent, k), k);
+      Forget(first);
       // The terms commute, so each one's gradient is the same before all of them.
       QDP_UNROLL for (int k = 0; k < kCount; ++k) {
+        const Vector<Real> cotangent = moved(*at(block.cotangent, k), k);
         QDP_UNROLL for (int term = 0; term < kTerms; ++term) {
           if (IsOdd(k) == half) {
-            gradients[term] -= cotangent[k] * state[k ^ 1 << term];
+            gradients[term] -= cotangent * values[k ^ 1 << term];
           } else {
-            gradients[term] += cotangent[k] * state[k ^ 1 << term];
+            gradients[term] += cotangent * values[k ^ 1 << term];
           }
         }
       }
     }
-    TurnAll<Real, kTerms, kFactored, half>(phasors, state);
-    QDP_UNROLL for (int k = 0; k < kCount; ++k) *at(block.state, k) = moved(state[k], k);
+    turn_and_store(block.state);
     if constexpr (kBackward) {
-      TurnAll<Real, kTerms, kFactored, half>(phasors, cotangent);
-      QDP_UNROLL for (int k = 0; k < kCount; ++k) *at(block.cotangent, k) = moved(cotangent[k], k);
+      load(block.cotangent);
+      turn_and_store(block.cotangent);
     }
   };
 

@@ -9,7 +9,10 @@
 namespace qdp::circuits {
 namespace {
 
-constexpr int kWalshBits = 3;
+constexpr int kMostWalshBits = 4;
+
+// A last round of one bit would cost more to start than to run.
+constexpr int TopBits(int bits) { return bits <= kMostWalshBits ? bits : 3; }
 
 // The transform over the top `kBits` bits of 2**kBits runs of `stride` vectors.
 template <typename T, int kBits>
@@ -41,9 +44,7 @@ void WalshPart(Vector<Real>* values, size_t stride, uint32_t part) {
     QDP_UNROLL for (int k = 0; k < kCount; ++k) x[k] = values[j + k * stride];
     QDP_UNROLL for (int bit = 0; bit < kBits; ++bit) {
       const int half = kCount >> (bit + 1);
-      QDP_UNROLL for (int k = 0; k < half; ++k) {
-        x[k] = x[2 * k] + signs[bit] * x[2 * k + 1];
-      }
+      QDP_UNROLL for (int k = 0; k < half; ++k) { x[k] = x[2 * k] + signs[bit] * x[2 * k + 1]; }
     }
     values[j + part * stride] = x[0];
   }
@@ -59,9 +60,9 @@ QDP_INLINE const ZProduct* EndOfPart(const ZProduct* first, const ZProduct* end,
 // Makes `values[product.vectors]` right for each product. They agree above their lowest `bits`.
 template <typename Real>
 void TransformTo(const ZProduct* first, const ZProduct* end, int bits, Vector<Real>* values) {
-  const int top = bits < kWalshBits ? bits : kWalshBits, rest = bits - top;
+  const int top = TopBits(bits), rest = bits - top;
   Vector<Real>* run = values + (first->vectors >> bits << bits);
-  WithCount<kWalshBits>(top, [&](auto count) {
+  WithCount<kMostWalshBits>(top, [&](auto count) {
     if (EndOfPart(first, end, rest) == end) {
       WalshPart<Real, count>(run, size_t{1} << rest, first->vectors >> rest & ((1 << top) - 1));
     } else {
@@ -78,14 +79,14 @@ void TransformTo(const ZProduct* first, const ZProduct* end, int bits, Vector<Re
 // The whole transform of values that are zero but at the products' `vectors`.
 template <typename T>
 void TransformFrom(const ZProduct* first, const ZProduct* end, int bits, Vector<T>* values) {
-  const int top = bits < kWalshBits ? bits : kWalshBits, rest = bits - top;
+  const int top = TopBits(bits), rest = bits - top;
   Vector<T>* run = values + (first->vectors >> bits << bits);
   while (rest && first != end) {
     const ZProduct* next = EndOfPart(first, end, rest);
     TransformFrom<T>(first, next, rest, values);
     first = next;
   }
-  WithCount<kWalshBits>(top, [&](auto count) { Walsh<T, count>(run, size_t{1} << rest); });
+  WithCount<kMostWalshBits>(top, [&](auto count) { Walsh<T, count>(run, size_t{1} << rest); });
 }
 
 template <typename Real>
@@ -104,7 +105,7 @@ void Spread(const ZProduct* products, int count, uint32_t base, int bits, const 
             Real* values) {
   __builtin_memset(values, 0, size_t{kBytes} << bits);
   for (const ZProduct* product = products; product != products + count; ++product) {
-    const Real weight = weights[product->slot];
+    const Vector<Real> weight = Vectors(weights)[product->slot];
     Vectors(values)[product->vectors] +=
         LaneSigns<Real>(product->lanes) * (IsOdd(product->base & base) ? -weight : weight);
   }

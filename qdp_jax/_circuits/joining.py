@@ -5,6 +5,7 @@ circuit. On a CPU these two primitives copy with NumPy instead. They are each ot
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +32,11 @@ def join(arrays: Sequence[Any], batch_rank: int, width: int) -> jax.Array:
 
 def _joined(xp: Any, shapes: Shapes, width: int, *arrays: Any) -> list[Any]:
     batch = arrays[0].shape[: arrays[0].ndim - len(shapes[0])]
-    flat = [x.reshape(*batch, math.prod(shape)) for x, shape in zip(arrays, shapes, strict=True)]
+    flat = []
+    # Stacked, the slices of one array of layers are that array again to XLA.
+    for shape, run in itertools.groupby(arrays, lambda x: x.shape[len(batch) :]):
+        stacked = xp.stack(list(run), len(batch))
+        flat.append(stacked.reshape(*batch, stacked.shape[len(batch)] * math.prod(shape)))
     padding = xp.zeros((*batch, width - sum(map(math.prod, shapes))), arrays[0].dtype)
     return [xp.concatenate([*flat, padding], -1)]
 

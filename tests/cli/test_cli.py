@@ -103,7 +103,10 @@ def test_a_failure_spares_the_old_file(run, tmp_path):
         ("encode c.npy -o c.npy", "also an input"),
         ("encode . -o c.npy", "also an input"),
         ("encode c.npy -o out.npy -n 30", "its disk has"),
-        ("kernel list.parquet -o out.npy --memory-limit 1", "--memory-limit, or else the free memory, allows 1"),
+        (
+            "kernel list.parquet -o out.npy --memory-limit 1",
+            "--memory-limit, or else the free memory, allows 1",
+        ),
         ("bench -n 0", "qubit"),
         ("bench -n 30 --batch-size 4096", "bytes"),
     ],
