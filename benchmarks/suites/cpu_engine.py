@@ -103,8 +103,11 @@ def _steps(sizes: list[tuple[int, int]]) -> Iterator[Row]:
             if block <= qubits
         }
         reference = wide()
-        for call in *plain.values(), *narrower.values():
-            gradient_error(call(), reference, 1e-4)
+        for call in narrower.values():
+            gradient_error(call(), reference, 2e-5)
+        for call in plain.values():
+            # Its sums of a million float32 terms keep three digits.
+            gradient_error(call(), reference, 1e-2)
         best = min(plain.values(), key=lambda call: timing.wall_ms(call, 3))
         ms = _in_turns({"ours": ours, "plain JAX": best, "complex128": wide, **narrower})
         limit = training_step.LAYERS * (8 * qubits + 14) * (rows << qubits) / multiply_adds_per_ms

@@ -1,8 +1,6 @@
 // The calls that run a schedule, forward and backward.
 #include <algorithm>
 #include <cmath>
-#include <limits>
-#include <numeric>
 
 #include "visitor.h"
 
@@ -10,7 +8,8 @@ namespace qdp::circuits {
 namespace {
 
 // Sizes as powers of two of bytes. A block, its cotangent and the tables share the L2 cache.
-constexpr int kBlockBytes = 17, kLeastBlockBytes = 15, kRunBytes = 9, kTableBytes = 14;
+constexpr int kWholeStateBytes = 18, kBlockBytes = 17;
+constexpr int kLeastBlockBytes = 15, kRunBytes = 9, kTableBytes = 14;
 // Blocks get smaller until there are this many, for the threads to share.
 constexpr int64_t kEnoughBlocks = 16;
 // With this few vectors to a state, a pass costs more to start than to run.
@@ -33,7 +32,8 @@ Shape ShapeFor(const Kernels<Real>& kernels, int qubits, int64_t rows, bool is_b
   shape.lane_bits = shape.rows_in_lanes ? 0 : kernels.lane_bits;
   shape.vector_bits = qubits - shape.lane_bits;
 
-  shape.block_bits = std::min(shape.vector_bits, kBlockBytes - pair_bits);
+  const bool fits = shape.vector_bits + pair_bits <= kWholeStateBytes;
+  shape.block_bits = fits ? shape.vector_bits : kBlockBytes - pair_bits;
   while (!shape.rows_in_lanes && shape.block_bits > kLeastBlockBytes - pair_bits &&
          shape.groups << (shape.vector_bits - shape.block_bits) < kEnoughBlocks) {
     --shape.block_bits;
@@ -151,7 +151,7 @@ void Forward(const Call& call, const Kernels<Real>& kernels, int qubits) {
     RunVisit<Real>(batch, *visit, transfer, {}, call.threads);
     transfer.from = transfer.to;
   }
-  const Real fill = schedule.fills_with_nan ? std::numeric_limits<Real>::quiet_NaN() : 0;
+  const Real fill = schedule.fills_with_nan ? NAN : 0;
   FillInvalid(angles, fill, states);
   if (sizeof(Real) == 4 && schedule.terms.size() > kMostUncorrectedTerms) {
     RestoreNorms<Real>(call, initial, states);
@@ -185,9 +185,10 @@ void Backward(const Call& call, const Kernels<Real>& kernels, int qubits) {
     cotangents.from = cotangents.to;
   }
   gradients.Finish();
+  const bool is_spoiled = schedule.fills_with_nan && gradients.Spoil(call.operands[2]);
   if (schedule.wants_initial) {
     Permute<Real>(call, schedule.images, call.results[1], first_work);
-    FillInvalid<Real>(angles, 0, first_work);
+    FillInvalid<Real>(angles, is_spoiled ? NAN : 0, first_work);
   }
 }
 

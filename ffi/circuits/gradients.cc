@@ -1,6 +1,7 @@
 #include "gradients.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace qdp::circuits {
@@ -12,6 +13,11 @@ void Add(const Array& array, int64_t index, double value) {
   } else {
     static_cast<double*>(array.data)[index] += value;
   }
+}
+
+bool IsFinite(const Array& array, int64_t index) {
+  if (array.type == Type::kFloat32) return std::isfinite(static_cast<float*>(array.data)[index]);
+  return array.type != Type::kFloat64 || std::isfinite(static_cast<double*>(array.data)[index]);
 }
 
 }  // namespace
@@ -58,6 +64,20 @@ void Gradients::AddToSums(const Rotation& rotation, double gradient) {
 
 void Gradients::Finish() const {
   for (size_t column = 0; column < sums_.size(); ++column) Add(shared_, column, sums_[column]);
+}
+
+bool Gradients::Spoil(const Array& shared_angles) const {
+  bool has_any = false;
+  for (int64_t k = 0; k < shared_.rows * shared_.width; ++k) {
+    if (IsFinite(shared_angles, k)) continue;
+    Add(shared_, k, NAN);
+    has_any = true;
+  }
+  if (!has_any || shared_.rank > 1) return false;
+  for (const Array& array : {own_, shared_}) {
+    for (int64_t k = 0; k < array.rows * array.width; ++k) Add(array, k, NAN);
+  }
+  return true;
 }
 
 }  // namespace qdp::circuits

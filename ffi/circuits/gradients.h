@@ -16,6 +16,8 @@ class Gradients {
   void AddToRow(const Rotation& rotation, int64_t row, double gradient) const;
   void AddToSums(const Rotation& rotation, double gradient);
   void Finish() const;
+  // Makes NaN those that a shared angle that is not finite spoils. Returns whether that is all.
+  bool Spoil(const Array& shared_angles) const;
 
  private:
   bool IsForRow(const Term& term) const {

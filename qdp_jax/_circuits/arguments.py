@@ -68,6 +68,8 @@ def places(
     name: str, given: Any, size: int, qubits: int
 ) -> tuple[tuple[tuple[int, ...], ...], bool]:
     """The wires of each gate that a call places, and whether they came as a list."""
+    if type(given) is int and size == 1 and 0 <= given < qubits:
+        return ((given,),), False
     if given is None and size == 1:
         given = range(qubits)
     is_list = not _is_one_wire(given)

@@ -15,7 +15,6 @@ from qdp_jax._circuits.engines.native import NativeEngine
 from qdp_jax._circuits.engines.plain import PlainEngine
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule
-from qdp_jax._core import programs
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax.pallas_kernels.backend.target import Target
 
@@ -78,29 +77,19 @@ class Evolve(_EngineOp):
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return 1 << self.schedule.qubits, self.dtype
 
+    @property
+    def _fill(self) -> float:
+        return 0 if self.invalid == "zero" else np.nan
+
     def forward(self, engine: Engine, *operands: jax.Array) -> jax.Array:
-        fill = 0 if self.invalid == "zero" else np.nan
-        return engine.states(self.schedule, Inputs(*operands), self.dtype, fill)
+        return engine.states(self.schedule, Inputs(*operands), self.dtype, self._fill)
 
     def backward(self, engine: Engine, positions: Sequence[int], *operands: jax.Array) -> list[Any]:
         *given, states, cotangents = operands
         inputs = Inputs(*given)
         wanted = Wanted(*(k in positions for k in range(len(Wanted._fields))))
-        results = engine.pull_back(self.schedule, inputs, wanted, states, cotangents)
-        if self.invalid == "nan":
-            results = programs.run(_spoiled, (), inputs.shared, results)
+        results = engine.pull_back(self.schedule, inputs, wanted, self._fill, states, cotangents)
         return [results[k] for k in positions]
-
-
-def _spoiled(shared: jax.Array, results: Any) -> Any:
-    """A shared angle that is not finite makes the loss NaN, so its gradient must not be zero."""
-    if shared.ndim == 1:
-        is_valid = jnp.isfinite(shared).all()
-        return jax.tree.map(lambda x: jnp.where(is_valid, x, np.nan), results)
-    if results.shared is None:
-        return results
-    # Under `vmap` these may be a row's data, and a loss that leaves the row out keeps the rest.
-    return results._replace(shared=jnp.where(jnp.isfinite(shared), results.shared, np.nan))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,7 @@ class PhaseLayers:
     def gradient(self, cotangents: jax.Array) -> jax.Array:
         """The cotangent of each row's c, a and J, in radians."""
         states, wanted = self.states(cotangents.dtype, 0), Wanted(True, False, False)
-        results = _ENGINE.pull_back(self._schedule(), self._inputs(), wanted, states, cotangents)
+        results = _ENGINE.pull_back(self._schedule(), self._inputs(), wanted, 0, states, cotangents)
         assert results.own is not None
         return results.own
 

@@ -63,7 +63,11 @@ def final_states(
     leaves = [*angles, *given]
     memory.require_beside(leaves, math.prod(batch) * dtype.itemsize << options.qubits, "The states")
     joins_on_host = devices.is_one_cpu_implied(leaves)
-    arranged = columns.arranged(with_angles, angles, pads=joins_on_host)
+    # Padding lets circuits share compiled code, which a jitted function has for itself.
+    is_staged = any(
+        isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None for x in leaves
+    )
+    arranged = columns.arranged(with_angles, angles, pads=joins_on_host and not is_staged)
     if joins_on_host:
         inputs = columns.joined_on_host(arranged, given, batch, real, dtype)
     else:

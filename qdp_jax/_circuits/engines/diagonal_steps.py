@@ -95,11 +95,20 @@ def as_cotangents(
     schedule: Schedule,
     inputs: Inputs,
     wanted: Wanted,
+    fill: float,
     totals: dict[int, jax.Array],
     of_start: jax.Array,
 ) -> Cotangents:
-    return Cotangents(
+    results = Cotangents(
         totals[0] if wanted.own else None,
         totals[inputs.own.shape[1]].reshape(inputs.shared.shape) if wanted.shared else None,
         linearly_indexed(of_start, schedule.destinations) if wanted.initial else None,
     )
+    if fill == 0:
+        return results
+    is_finite = jnp.isfinite(inputs.shared)
+    if inputs.shared.ndim == 1:
+        return jax.tree.map(lambda x: jnp.where(is_finite.all(), x, fill), results)
+    if results.shared is None:
+        return results
+    return results._replace(shared=jnp.where(is_finite, results.shared, fill))

@@ -56,6 +56,7 @@ class GpuEngine(Engine):
         schedule: Schedule,
         inputs: Inputs,
         wanted: Wanted,
+        fill: float,
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
@@ -77,7 +78,7 @@ class GpuEngine(Engine):
 
         carry = [states, cotangents], diagonal_steps.zero_totals(inputs, wanted)
         (_, cotangents), totals = in_turn(kernel.launches(tables, is_backward=True), launch, carry)
-        return diagonal_steps.as_cotangents(schedule, inputs, wanted, totals, cotangents)
+        return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, cotangents)
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
         launches, values = _launches(paulis), []

@@ -52,12 +52,16 @@ class Engine(abc.ABC):
         schedule: Schedule,
         inputs: Inputs,
         wanted: Wanted,
+        fill: float,
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
         """Undoes each step on the final states and their cotangents, and stores nothing for each.
 
         A row adds nothing if one of its angles is not finite, or if its initial state is NaN.
+        But if `fill` is NaN, such an angle that all rows share makes every cotangent NaN, like the
+        loss. If `vmap` maps over the shared angles they may be a row's data, which a loss can
+        leave out, so then only that angle's own cotangent is NaN.
         """
 
     @abc.abstractmethod

@@ -32,7 +32,7 @@ class NativeEngine(Engine):
     starts_uniform: bool = False
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
-        packed = self._packed(schedule, schedule.sources, bool(np.isnan(fill)), _NOTHING)
+        packed = self._packed(schedule, schedule.sources, fill, _NOTHING)
         arrays = [x for x in inputs if x is not None]
         return programs.run(_states, (schedule.qubits, dtype), packed, *arrays)
 
@@ -41,10 +41,11 @@ class NativeEngine(Engine):
         schedule: Schedule,
         inputs: Inputs,
         wanted: Wanted,
+        fill: float,
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
-        packed = self._packed(schedule, schedule.destinations, False, wanted)
+        packed = self._packed(schedule, schedule.destinations, fill, wanted)
         return programs.run(
             _pull_back, (wanted,), packed, inputs.own, inputs.shared, states, cotangents
         )
@@ -59,11 +60,11 @@ class NativeEngine(Engine):
         return programs.run(_pull_back_expectations, (), masks, states, cotangents)
 
     def _packed(
-        self, schedule: Schedule, images: Sequence[int], fills_with_nan: bool, wanted: Wanted
+        self, schedule: Schedule, images: Sequence[int], fill: float, wanted: Wanted
     ) -> np.ndarray:
         """The operand that ffi/circuits/schedule.cc reads."""
         unused_images = [0] * (checks.MAX_QUBITS_PER_DEVICE - len(images))
-        header = [self.starts_uniform, fills_with_nan, *wanted, *images, *unused_images]
+        header = [self.starts_uniform, np.isnan(fill), *wanted, *images, *unused_images]
         count = len(schedule.terms.mask)
         terms = np.zeros(
             (max(1 << count.bit_length(), _LEAST_TERMS), len(schedule.terms)), np.int32

@@ -41,6 +41,7 @@ class PlainEngine(Engine):
         schedule: Schedule,
         inputs: Inputs,
         wanted: Wanted,
+        fill: float,
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
@@ -62,7 +63,7 @@ class PlainEngine(Engine):
         pair = [jnp.where(valid, x, 0) for x in (states, cotangents)]
         carry = pair, diagonal_steps.zero_totals(inputs, wanted)
         ((_, cotangents), totals), _ = jax.lax.scan(turn, carry, _chunks(undone, own_columns))
-        return diagonal_steps.as_cotangents(schedule, inputs, wanted, totals, cotangents)
+        return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, cotangents)
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
         groups = Groups.of(paulis, _width_for)
