@@ -39,7 +39,10 @@ void Take(std::vector<T>& items, std::vector<T>& taken, Predicate is_taken) {
 
 Planner::Planner(const Schedule& schedule, const Angles& angles, const Shape& shape,
                  bool is_backward)
-    : angles_(angles), shape_(shape), is_backward_(is_backward) {
+    : angles_(angles),
+      shape_(shape),
+      is_backward_(is_backward),
+      term_count_(schedule.terms.size()) {
   std::vector<Rotation> rotations;
   bool is_needed = !is_backward || schedule.wants_initial;
   const Term* end = schedule.terms.data() + schedule.terms.size();
@@ -76,11 +79,12 @@ const Visit* Planner::Next() {
   visit_ = {};
   visit_.is_first = !visits_++;
   visit_.scale = 1;
-  // Room for a typical visit, since growing these takes as long as running a small circuit.
-  visit_.rotations.reserve(512);
-  visit_.products.reserve(1024);
-  visit_.tables.reserve(256);
-  visit_.passes.reserve(128);
+  // Growing these a little at a time would take as long as running a small circuit.
+  const size_t rotations = std::min(term_count_, kMostVisitRotations);
+  visit_.rotations.reserve(rotations);
+  visit_.products.reserve(2 * rotations);
+  visit_.tables.reserve(rotations / 2);
+  visit_.passes.reserve(rotations / 2);
   for (int bit = 0; bit < shape_.run_bits; ++bit) visit_.span.Add(1u << bit);
   while (next_step_ < steps_.size()) {
     const int64_t bytes = (visit_.shared_pairs + visit_.own_pairs) * shape_.pair_bytes +

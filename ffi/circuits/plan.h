@@ -108,6 +108,7 @@ class Planner {
   const Angles& angles_;
   const Shape shape_;
   const bool is_backward_;
+  const size_t term_count_;
   std::vector<Step> steps_;
   size_t next_step_ = 0;
   int64_t visits_ = 0;

@@ -19,14 +19,16 @@ constexpr double kPi = 3.14159265358979323846;
 uint64_t Quarter(uint32_t turns, double) { return uint64_t{turns} << 32; }
 uint64_t Quarter(uint64_t turns, double) { return turns; }
 uint64_t Quarter(double radians, double largest_plain_angle) {
-  if (!(std::abs(radians) <= largest_plain_angle)) {
+  double turns = radians * (1 / (8 * kPi));
+  if (!(std::abs(turns) < 1)) {
     if (!std::isfinite(radians)) return 0;
-    // The C library reduces exactly, which a product with a rounded 1 / 2π does not.
-    radians = 4 * std::atan2(std::sin(radians / 4), std::cos(radians / 4));
+    if (std::abs(radians) > largest_plain_angle) {
+      // The C library reduces exactly, which a product with a rounded 1 / 2π does not.
+      turns = std::atan2(std::sin(radians / 4), std::cos(radians / 4)) / (2 * kPi);
+    }
+    turns -= static_cast<double>(static_cast<int64_t>(turns));
   }
-  const double turns = radians * (1 / (8 * kPi));
-  const double fraction = turns - static_cast<double>(static_cast<int64_t>(turns));
-  return static_cast<uint64_t>(static_cast<int64_t>(fraction * 0x1p63)) << 1;
+  return static_cast<uint64_t>(static_cast<int64_t>(turns * 0x1p63)) << 1;
 }
 
 }  // namespace

@@ -17,6 +17,13 @@ struct ThreadScratch {
 thread_local ThreadScratch scratch;
 
 template <typename Real>
+double WorkOf(const Batch<Real>& batch, const Visit& visit) {
+  // Loading and storing cost about as much as 8 rotations, and starting a pass as 24 vectors.
+  const double vectors = (int64_t{1} << batch.shape.vector_bits) + 24;
+  return batch.shape.groups * vectors * (visit.rotations.size() + 8) * (batch.gradients ? 3 : 1);
+}
+
+template <typename Real>
 class Visitor {
  public:
   Visitor(const Batch<Real>& batch, const Visit& visit, Transfer<Real> states,
@@ -30,8 +37,7 @@ class Visitor {
         lanes_(1 << kernels_.lane_bits),
         row_reals_(int64_t{2} << (shape_.vector_bits + shape_.lane_bits)),
         rotations_(visit.rotations.size()),
-        work_((shape_.groups << shape_.vector_bits) * (rotations_ + 8.0) *
-              (batch.gradients ? 3 : 1)),
+        work_(WorkOf(batch, visit)),
         tasks_(shape_.groups, int64_t{1} << (shape_.vector_bits - shape_.block_bits), work_) {}
 
   void Run(const Threads& threads) {

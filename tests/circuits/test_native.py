@@ -206,7 +206,9 @@ def test_random_shapes(seed, implementation):
 
 def valid_operands():
     plan = schedule(parts_of(Gate("rot", ((0,), (2,))), 1), range(3), False, Phases.ALL)
-    packed = native.NativeEngine()._packed(plan, plan.sources, np.nan, Wanted(True, True, True))
+    packed = native.NativeEngine()._packed(
+        plan, plan.sources, np.nan, Wanted(True, True, True), True
+    )
     return packed, np.ones((2, 1), "f"), np.ones(3, "f"), random_states(0, 2, 3)
 
 

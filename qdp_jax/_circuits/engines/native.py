@@ -1,7 +1,7 @@
 """The engine for CPUs: the XLA FFI handlers of ffi/circuits/.
 
-The schedule is an operand, padded to a few sizes, so one compiled call serves many circuits. The
-arrays may have any batch axes.
+The schedule is an operand. Outside `jit` it is padded to a few sizes, so that one compiled call
+serves many circuits. The arrays may have any batch axes.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ class NativeEngine(Engine):
     starts_uniform: bool = False
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
-        packed = self._packed(schedule, schedule.sources, fill, _NOTHING)
+        packed = self._packed(schedule, schedule.sources, fill, _NOTHING, _is_eager(inputs))
         arrays = [x for x in inputs if x is not None]
         return programs.run(_states, (schedule.qubits, dtype), packed, *arrays)
 
@@ -45,7 +45,7 @@ class NativeEngine(Engine):
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
-        packed = self._packed(schedule, schedule.destinations, fill, wanted)
+        packed = self._packed(schedule, schedule.destinations, fill, wanted, _is_eager(inputs))
         return programs.run(
             _pull_back, (wanted,), packed, inputs.own, inputs.shared, states, cotangents
         )
@@ -60,17 +60,22 @@ class NativeEngine(Engine):
         return programs.run(_pull_back_expectations, (), masks, states, cotangents)
 
     def _packed(
-        self, schedule: Schedule, images: Sequence[int], fill: float, wanted: Wanted
+        self, schedule: Schedule, images: Sequence[int], fill: float, wanted: Wanted, pads: bool
     ) -> np.ndarray:
         """The operand that ffi/circuits/schedule.cc reads."""
         unused_images = [0] * (checks.MAX_QUBITS_PER_DEVICE - len(images))
         header = [self.starts_uniform, np.isnan(fill), *wanted, *images, *unused_images]
-        count = len(schedule.terms.mask)
-        terms = np.zeros(
-            (max(1 << count.bit_length(), _LEAST_TERMS), len(schedule.terms)), np.int32
-        )
-        terms[:count] = np.stack(schedule.terms, 1)
+        terms = np.stack(schedule.terms, 1)
+        if pads:
+            count = max(1 << len(terms).bit_length(), _LEAST_TERMS)
+            terms = np.concatenate(
+                [terms, np.zeros((count - len(terms), terms.shape[1]), np.int32)]
+            )
         return np.concatenate([np.array(header, np.int32), terms.ravel()])
+
+
+def _is_eager(inputs: Inputs) -> bool:
+    return not isinstance(inputs.own, jax.core.Tracer)
 
 
 def call(target: str, results: Any, *operands: jax.Array, **options: Any) -> Any:
