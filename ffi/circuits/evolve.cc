@@ -24,6 +24,7 @@ template <typename Real>
 Shape ShapeFor(const Kernels<Real>& kernels, int qubits, int64_t rows, bool is_backward) {
   const int lanes = 1 << kernels.lane_bits, pair_bits = FloorLog2(2 * lanes * sizeof(Real));
   Shape shape = {};
+  shape.width_bits = kernels.lane_bits;
   shape.pair_bytes = int64_t{1} << pair_bits;
   shape.pass_terms = is_backward ? kernels.backward_terms : kernels.forward_terms;
   shape.rows_in_lanes = qubits < kernels.lane_bits ||

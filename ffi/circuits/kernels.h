@@ -84,6 +84,9 @@ struct Kernels {
                  Real* sums);
   // `moments`, unless it is null, gets the gradient in each amplitude's phase.
   void (*multiply)(const PhasorTable<Real>* tables, int count, Block<Real> block, Real* moments);
+  // The same with rows in lanes, for phasors that they share, which lie as a row's amplitudes
+  // would.
+  void (*multiply_rows)(const Real* phasors, Block<Real> block, Real* moments);
   // Adds `factor` times each product's signed sum of 2**bits `values`, which it overwrites.
   void (*collect)(const ZProduct* products, int count, uint32_t base, int bits, Real factor,
                   Real* values, Real* sums);

@@ -184,6 +184,7 @@ void Planner::AddZTables(int first_rotation, bool varies) {
   for (size_t slot = first_rotation; slot < visit_.rotations.size(); ++slot) {
     if (visit_.rotations[slot].varies == varies) slots_.push_back(slot);
   }
+  if (shape_.rows_in_lanes && !varies) return AddTableForRows();
   const int most_bits = varies ? shape_.own_table_bits : shape_.shared_table_bits;
   while (!slots_.empty()) {
     Span span;
@@ -202,6 +203,22 @@ void Planner::AddZTables(int first_rotation, bool varies) {
     table.first_index = visit_.index_count;
     visit_.index_count += int64_t{1} << shape_.block_bits;
   }
+}
+
+void Planner::AddTableForRows() {
+  if (slots_.empty()) return;
+  const int first_product = visit_.products.size();
+  const uint32_t in_lanes = (1u << shape_.width_bits) - 1;
+  for (int slot : slots_) {
+    const uint32_t mask = visit_.rotations[slot].mask;
+    visit_.products.push_back({mask >> shape_.width_bits, mask & in_lanes, 0, slot});
+  }
+  slots_.clear();
+  Span span;
+  for (int bit = shape_.width_bits; bit < shape_.vector_bits; ++bit) span.Add(1u << bit);
+  Table& table = AddTable(span, first_product, false);
+  table.is_for_rows = true;
+  SortByVectors(visit_.products, first_product, table.products);
 }
 
 // For the products from `first_product` on. It takes over the scale that is still to be applied.
@@ -234,6 +251,7 @@ void Planner::Finish() {
     SortByVectors(visit_.products, pass.first_product, pass.products);
     for (int k = pass.first_table; k < pass.first_table + pass.tables; ++k) {
       const Table& table = visit_.tables[k];
+      if (table.is_for_rows) continue;
       uint32_t images[32];
       for (int bit = 0; bit < span.rank(); ++bit) {
         images[bit] = table.span.Parities(span.basis()[bit]);

@@ -25,6 +25,8 @@ struct Shape {
   int run_bits;
   // The most bits of a table of phasors that all rows use, and of a group's own.
   int shared_table_bits, own_table_bits;
+  // How many bits would choose a lane if the rows were not in the lanes.
+  int width_bits;
   int pass_terms;
   int64_t pair_bytes;
 };
@@ -46,6 +48,8 @@ struct Table {
   bool varies;
   int64_t offset;
   double scale;
+  // With rows in lanes, one table has each amplitude's shared phasor just once, and no index.
+  bool is_for_rows;
   // For a factored rotation, which needs no phasor.
   bool is_tangent;
   double tangent;
@@ -98,6 +102,7 @@ class Planner {
   void AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots);
   void TakeZs(const std::vector<Rotation>& rotations);
   void AddZTables(int first_rotation, bool varies);
+  void AddTableForRows();
   Table& AddTable(const Span& span, int first_product, bool varies);
   void Finish();
   uint32_t VectorMask(const Rotation& rotation) const { return rotation.mask >> shape_.lane_bits; }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 namespace qdp::circuits {
@@ -171,7 +172,13 @@ class Visitor {
       kernels_.rotate(pass.x, phasors_of(tables[0]), space.block, pass.gradient_factor, sums);
       return;
     }
-    for (int first = 0; first < pass.tables; first += kMostPassTables) {
+    // The first sweep takes the moments, which no phase changes.
+    Real* moments = pass.products ? space.moments : nullptr;
+    int first = 0;
+    if (tables[0].is_for_rows) {
+      kernels_.multiply_rows(phasors_of(tables[first++]), space.block, std::exchange(moments, {}));
+    }
+    for (; first < pass.tables; first += kMostPassTables) {
       PhasorTable<Real> together[kMostPassTables];
       const int count = std::min(pass.tables - first, kMostPassTables);
       for (int k = 0; k < count; ++k) {
@@ -179,8 +186,7 @@ class Visitor {
         together[k] = {phasors_of(table), visit_.indices.data() + table.first_index,
                        base ? table.span.Parities(base) : 0};
       }
-      const bool takes_moments = first == 0 && pass.products;
-      kernels_.multiply(together, count, space.block, takes_moments ? space.moments : nullptr);
+      kernels_.multiply(together, count, space.block, std::exchange(moments, {}));
     }
     if (pass.products) {
       kernels_.collect(visit_.products.data() + pass.first_product, pass.products, base,

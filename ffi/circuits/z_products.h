@@ -161,6 +161,17 @@ void MakePhasors(const ZProduct* products, int count, const Turns<Real>* phases,
   }
 }
 
+template <typename Real, bool kBackward>
+QDP_INLINE void MultiplyPair(Block<Real> block, size_t j, Complex<Real> phasor, Real* moments) {
+  const Complex<Real> state = PairAt(block.state, j);
+  if constexpr (kBackward) {
+    const Complex<Real> cotangent = PairAt(block.cotangent, j);
+    if (moments) Vectors(moments)[j] = cotangent.im * state.re - cotangent.re * state.im;
+    SetPair(block.cotangent, j, Times(cotangent, phasor));
+  }
+  SetPair(block.state, j, Times(state, phasor));
+}
+
 template <typename Real, int kCount, bool kBackward>
 void MultiplyBy(const PhasorTable<Real>* given, Block<Real> block, Real* moments) {
   PhasorTable<Real> tables[kCount];
@@ -170,14 +181,20 @@ void MultiplyBy(const PhasorTable<Real>* given, Block<Real> block, Real* moments
     QDP_UNROLL for (int k = 1; k < kCount; ++k) {
       phasor = Times(phasor, PairAt(tables[k].phasors, tables[k].index[j] ^ tables[k].flip));
     }
-    const Complex<Real> state = PairAt(block.state, j);
-    if constexpr (kBackward) {
-      const Complex<Real> cotangent = PairAt(block.cotangent, j);
-      if (moments) Vectors(moments)[j] = cotangent.im * state.re - cotangent.re * state.im;
-      SetPair(block.cotangent, j, Times(cotangent, phasor));
-    }
-    SetPair(block.state, j, Times(state, phasor));
+    MultiplyPair<Real, kBackward>(block, j, phasor, moments);
   }
+}
+
+template <typename Real>
+void MultiplyRows(const Real* phasors, Block<Real> block, Real* moments) {
+  WithFlag(block.cotangent, [=](auto is_backward) {
+    for (size_t j = 0; j < size_t{1} << block.bits; ++j) {
+      const Real* re = phasors + j + (j & -size_t{kLanes<Real>});
+      // Subtracting zero changes no number, and copies it to every lane.
+      const Complex<Real> phasor = {re[0] - Vector<Real>{}, re[kLanes<Real>] - Vector<Real>{}};
+      MultiplyPair<Real, is_backward>(block, j, phasor, moments);
+    }
+  });
 }
 
 template <typename Real>
