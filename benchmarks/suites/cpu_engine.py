@@ -10,7 +10,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,28 +63,29 @@ def ms_of(call: Callable[[], Any], is_wide: bool = False) -> float:
         return step_ms({"": call})[""]
 
 
-def _in_turns(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+class _Side(NamedTuple):
+    """A call, and what gives the settings that it runs under."""
+
+    call: Callable[[], Any]
+    scope: Callable[[], Any] = contextlib.nullcontext
+
+    def run(self, count: int = 1) -> Any:
+        with self.scope():
+            for _ in range(count):
+                result = self.call()
+            return jax.block_until_ready(result)
+
+
+def _in_turns(sides: dict[str, _Side]) -> dict[str, float]:
     """Rounds of about 100 ms, taken in turn, since a shared host's speed drifts."""
-    counts = {name: int(100 / timing.wall_ms(call, 1)) + 1 for name, call in calls.items()}
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    counts = {name: int(100 / timing.wall_ms(side.run, 1)) + 1 for name, side in sides.items()}
+    times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(7):
-        for name, call in calls.items():
+        for name, side in sides.items():
             start = time.perf_counter()
-            for _ in range(counts[name]):
-                result = call()
-            jax.block_until_ready(result)
+            side.run(counts[name])
             times[name].append(1e3 * (time.perf_counter() - start) / counts[name])
     return {name: statistics.median(each) for name, each in times.items()}
-
-
-def _with_instructions(instructions: str, call: Callable[[], Any]) -> Any:
-    with _configured(instructions=instructions):
-        return jax.block_until_ready(call())
-
-
-def _in_64_bits(call: Callable[[], Any]) -> Any:
-    with jax.enable_x64(True):
-        return call()
 
 
 def _steps(sizes: list[tuple[int, int]]) -> Iterator[Row]:
@@ -92,24 +93,23 @@ def _steps(sizes: list[tuple[int, int]]) -> Iterator[Row]:
     multiply_adds_per_ms = len(matrix) ** 3 / timing.wall_ms(lambda: matrix @ matrix)
     for qubits, rows in sizes:
         ours = step(models.ours, qubits, rows)
-        wide = functools.partial(_in_64_bits, step(models.ours, qubits, rows, True))
+        wide = _Side(step(models.ours, qubits, rows, True), lambda: jax.enable_x64(True))
         narrower = {
-            name: functools.partial(_with_instructions, name, ours)
+            name: _Side(ours, functools.partial(_configured, instructions=name))
             for name in cpu_engine.instruction_sets()[1:]
         }
-        plain = {
-            f"plain {block}": step(functools.partial(models.plain, block), qubits, rows)
-            for block in (2, 4, 5, 6)
-            if block <= qubits
-        }
-        reference = wide()
-        for call in narrower.values():
-            gradient_error(call(), reference, 2e-5)
-        for call in plain.values():
+        blocks = [block for block in (2, 4, 5, 6) if block <= qubits and qubits // block < 7]
+        plain = [step(functools.partial(models.plain, block), qubits, rows) for block in blocks]
+        reference = wide.run()
+        for side in narrower.values():
+            gradient_error(side.run(), reference, 2e-5)
+        for call in plain:
             # Its sums of a million float32 terms keep three digits.
             gradient_error(call(), reference, 1e-2)
-        best = min(plain.values(), key=lambda call: timing.wall_ms(call, 3))
-        ms = _in_turns({"ours": ours, "plain JAX": best, "complex128": wide, **narrower})
+        best = min(plain, key=lambda call: timing.wall_ms(call, 3))
+        ms = _in_turns(
+            {"ours": _Side(ours), "plain JAX": _Side(best), "complex128": wide, **narrower}
+        )
         limit = training_step.LAYERS * (8 * qubits + 14) * (rows << qubits) / multiply_adds_per_ms
         own = ms.pop("ours")
         yield {
@@ -180,7 +180,8 @@ def _iqp(qubits: int, rows: int) -> Row:
     fill = jax.jit(lambda x: jnp.full(rows << qubits + 1, x[0, 0]))
     np.testing.assert_allclose(ours(x)[-1], plain(x)[-1], atol=1e-6)
     sides = {"ours": ours, "plain": plain, "fill": fill}
-    ms, plain_ms, floor = _in_turns({k: functools.partial(f, x) for k, f in sides.items()}).values()
+    times = _in_turns({name: _Side(functools.partial(f, x)) for name, f in sides.items()})
+    ms, plain_ms, floor = times.values()
     row = {"job": "iqp", "qubits": qubits, "rows": rows, "ms": ms, "plain JAX, ms": plain_ms}
     return row | {"times as fast": plain_ms / ms, "times the limit": ms / floor}
 
@@ -213,7 +214,7 @@ def _growth(scale: int) -> Iterator[Row]:
         "gates to build": (building, 1000 * scale),
     }
     for what, (call_for, count) in jobs.items():
-        calls = {"few": call_for(count), "many": call_for(10 * count)}
+        calls = {"few": _Side(call_for(count)), "many": _Side(call_for(10 * count))}
         ms = _in_turns(calls)
         job = f"{10 * count:,} {what}"
         yield {"job": job, "ms": ms["many"], "times a tenth of it": ms["many"] / ms["few"]}

@@ -12,8 +12,8 @@ constexpr int kWholeStateBytes = 18, kBlockBytes = 17;
 constexpr int kLeastBlockBytes = 15, kRunBytes = 9, kTableBytes = 14;
 // Blocks get smaller until there are this many, for the threads to share.
 constexpr int64_t kEnoughBlocks = 16;
-// With this few vectors to a state, a pass costs more to start than to run.
-constexpr int kMostBitsForRowsInLanes = 4;
+// Rows lie in the lanes while their block is this small. That saves shuffles and short passes.
+constexpr int kRowsInLanesBytes = 15;
 // The rounding of this many terms can change a complex64 norm by 1e-6 or so.
 constexpr size_t kMostUncorrectedTerms = 1024;
 constexpr int kPieceBits = 12;
@@ -27,8 +27,8 @@ Shape ShapeFor(const Kernels<Real>& kernels, int qubits, int64_t rows, bool is_b
   shape.width_bits = kernels.lane_bits;
   shape.pair_bytes = int64_t{1} << pair_bits;
   shape.pass_terms = is_backward ? kernels.backward_terms : kernels.forward_terms;
-  shape.rows_in_lanes = qubits < kernels.lane_bits ||
-                        (qubits <= kernels.lane_bits + kMostBitsForRowsInLanes && rows >= lanes);
+  shape.rows_in_lanes =
+      qubits < kernels.lane_bits || (qubits + pair_bits <= kRowsInLanesBytes && rows >= lanes);
   shape.groups = shape.rows_in_lanes ? (rows + lanes - 1) / lanes : rows;
   shape.lane_bits = shape.rows_in_lanes ? 0 : kernels.lane_bits;
   shape.vector_bits = qubits - shape.lane_bits;

@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <thread>
 
 namespace qdp::circuits {
 namespace {
@@ -16,7 +15,7 @@ constexpr int64_t kMostTasks = 128;
 constexpr double kWorkPerThread = 30'000;
 constexpr double kLeastWorkPerTask = 12'000;
 // Falling asleep and waking again would often take longer than the last task.
-constexpr std::chrono::microseconds kLongestSpin{200};
+constexpr std::chrono::microseconds kLongestSpin{100};
 
 // The caller works too, and waits only for tasks that have begun. So it cannot be stuck behind a
 // helper that the pool never gets round to.
@@ -41,7 +40,8 @@ class Job {
 
   void Wait() {
     const auto limit = std::chrono::steady_clock::now() + kLongestSpin;
-    while (done_ < count_ && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
+    // It does not yield, since another thread would then keep the core for longer than the wait.
+    while (done_ < count_ && std::chrono::steady_clock::now() < limit) continue;
     std::unique_lock lock(mutex_);
     finished_.wait(lock, [&] { return done_ == count_; });
     if (error_) std::rethrow_exception(error_);
