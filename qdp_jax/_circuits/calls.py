@@ -1,9 +1,11 @@
 """The calls that built a circuit, held so that adding one takes the same time however many."""
 
+import functools
 from typing import Any, NamedTuple
 
 from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate
 
+_LONGEST_MERGED_RUN = 64
 _NAME_OF_LETTERS = {kind.letters: name for name, kind in GATES.items() if kind.letters}
 
 
@@ -17,6 +19,22 @@ class Run(NamedTuple):
 class Joined(NamedTuple):
     earlier: "Run | Joined"
     later: "Run | Joined"
+
+
+def followed_by(earlier: Run | Joined, later: Run | Joined) -> Joined:
+    """Short runs are merged, since the garbage collector's work grows with the number of nodes."""
+    if isinstance(earlier, Joined) and isinstance(earlier.later, Run) and isinstance(later, Run):
+        last = earlier.later
+        if len(last.gates) + len(later.gates) <= _LONGEST_MERGED_RUN:
+            merged = Run(last.gates + later.gates, last.angles + later.angles)
+            return Joined(earlier.earlier, merged)
+    return Joined(earlier, later)
+
+
+@functools.lru_cache(4096)
+def shared(gate: Gate) -> Gate:
+    """One object for equal gates, for the same reason."""
+    return gate
 
 
 def flattened(calls: Run | Joined) -> Run:

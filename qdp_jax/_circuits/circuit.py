@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from qdp_jax._circuits import arguments
 from qdp_jax._circuits.angles import as_angles
-from qdp_jax._circuits.calls import Joined, Run, flattened, from_version_1
+from qdp_jax._circuits.calls import Joined, Run, flattened, followed_by, from_version_1, shared
 from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate
 from qdp_jax._circuits.observables import factors
 from qdp_jax._circuits.schedule import Phases
@@ -207,7 +207,7 @@ class Circuit:
             batch_rank=np.ndim(values),
             were_integers=were_integers,
         )
-        return self._followed_by(Run((gate,), (values,)), np.shape(values))
+        return self._followed_by(Run((shared(gate),), (values,)), np.shape(values))
 
     def then(self, other: "Circuit") -> "Circuit":
         """This circuit followed by the gates of `other`. This one's order and options hold.
@@ -251,7 +251,7 @@ class Circuit:
 
     def _place(self, name: str, wires: Any) -> "Circuit":
         places, _ = arguments.places(name, wires, GATES[name].wires, self.num_qubits)
-        return self._followed_by(Run((Gate(name, places),), ()), ())
+        return self._followed_by(Run((shared(Gate(name, places)),), ()), ())
 
     def _rotate(self, name: str, angles: Any, wires: Any) -> "Circuit":
         kind = GATES[name]
@@ -261,12 +261,12 @@ class Circuit:
             values, were_integers = as_angles([angles] * kind.angles, name)
         shape = getattr(values, "shape", ())
         gate = arguments.rotation(Gate(name, places, were_integers=were_integers), is_list, shape)
-        return self._followed_by(Run((gate,), (values,)), shape[: gate.batch_rank])
+        return self._followed_by(Run((shared(gate),), (values,)), shape[: gate.batch_rank])
 
     def _followed_by(self, calls: Run | Joined, batch: tuple[int, ...]) -> "Circuit":
         first, earlier = self._aligned()
         batch = arguments.joint_batch(earlier, batch)
-        return self._of(self._options, Joined(first._calls, calls), first._initial, batch)
+        return self._of(self._options, followed_by(first._calls, calls), first._initial, batch)
 
     def _run(self) -> Run:
         self._calls = flattened(self._calls)
