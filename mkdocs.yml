@@ -7,7 +7,7 @@ exclude_docs: |
   *.py
   __pycache__
 extra_css: [site/wide.css]
-watch: [README.md, CONTRIBUTING.md, examples, qdp_jax]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, examples, qdp_jax]
 hooks: [docs/site/outside_pages.py]
 
 validation:
@@ -24,6 +24,7 @@ nav:
   - Guides:
       - Encodings: encodings.md
       - Circuits and readout: circuits.md
+      - The CPU engine: cpu.md
       - Kernel matrices: fidelity.md
       - Data and loading: data.md
       - Uploading: upload.md
@@ -47,6 +48,7 @@ nav:
   - Performance: performance.md
   - Architecture: architecture.md
   - Contributing: contributing.md
+  - Changelog: changelog.md
 
 theme:
   name: material

@@ -11,7 +11,11 @@ from mkdocs.structure.pages import Page
 
 ROOT = pathlib.Path(__file__).parents[2]
 # Paths in the repository, and in the site.
-MOVED = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"} | {
+MOVED = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+} | {
     f"examples/{script.name}": f"examples/{script.stem}.md" for script in ROOT.glob("examples/*.py")
 }
 ORIGINS = {page: path for path, page in MOVED.items()}

@@ -1,7 +1,7 @@
 """How host rows are narrowed to the device's type without changing the states they stand for.
 
-This is the NumPy form, for small inputs and for when the handler cannot run. ffi/source.cc does
-the same while it stages.
+This is the NumPy form, for small inputs and for when the handler cannot run. ffi/upload/source.cc
+does the same while it stages.
 """
 
 import enum

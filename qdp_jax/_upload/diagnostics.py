@@ -7,7 +7,7 @@ from qdp_jax._upload import native
 
 
 class Counters(NamedTuple):
-    """Totals for this process. ffi/stats.h says what each is."""
+    """Totals for this process. ffi/upload/stats.h says what each is."""
 
     unstaged_bytes: int
     transfers: int

@@ -1,6 +1,6 @@
 """Upload slots: tiny device arrays whose addresses tell a compiled call what to receive.
 
-ffi/exchange.h says why an address. Opening one sets the device up, so it is also the proof that
+ffi/upload/exchange.h says why an address. Opening one sets the device up, so it also proves that
 the handlers run there.
 """
 

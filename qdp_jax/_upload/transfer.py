@@ -18,7 +18,7 @@ from qdp_jax._upload import native, slots, stats
 # Below this many bytes of input the handler gains too little to pay for its set-up, and for
 # compiling `upload` at each new shape. docs/upload.md has the figures.
 DIRECT_BYTES = 64 << 10
-# The size of a landing buffer in ffi/device.h: what can be copied while earlier kernels run.
+# The size of a landing buffer in ffi/upload/device.h: what can be copied while kernels run.
 PART_BYTES = 64 << 20
 
 

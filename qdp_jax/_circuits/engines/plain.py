@@ -25,12 +25,12 @@ class PlainEngine(Engine):
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
         start, angles = diagonal_steps.start(schedule, inputs, dtype), _Angles.of(inputs, dtype)
 
-        def turn(states: jax.Array, chunk: _Chunk) -> tuple[jax.Array, None]:
+        def apply(states: jax.Array, chunk: _Chunk) -> tuple[jax.Array, None]:
             (states,), _ = _applied(chunk, angles, [states])
             return states, None
 
         chunks = _chunks(diagonal_steps.steps_of(schedule), inputs.own.shape[1])
-        states, _ = jax.lax.scan(turn, start, chunks)
+        states, _ = jax.lax.scan(apply, start, chunks)
         if schedule.steps > _MOST_UNCORRECTED_STEPS and dtype == np.complex64:
             states = _with_norms_of(start, states)
         valid = diagonal_steps.finite_rows(inputs.own) & diagonal_steps.finite_rows(inputs.shared)
@@ -48,7 +48,7 @@ class PlainEngine(Engine):
         angles, own_columns = _Angles.of(inputs, states.dtype), inputs.own.shape[1]
         valid = diagonal_steps.counted_rows(inputs) & diagonal_steps.finite_rows(inputs.shared)
 
-        def turn(carry: Any, chunk: _Chunk) -> tuple[Any, None]:
+        def apply(carry: Any, chunk: _Chunk) -> tuple[Any, None]:
             pair, totals = carry
             pair, signs = _applied(chunk, angles, pair)
             gradients = -_collected(signs, (pair[0] * pair[1]).imag)
@@ -62,7 +62,7 @@ class PlainEngine(Engine):
         undone = diagonal_steps.to_undo(diagonal_steps.steps_of(schedule), wanted, own_columns)
         pair = [jnp.where(valid, x, 0) for x in (states, cotangents)]
         carry = pair, diagonal_steps.zero_totals(inputs, wanted)
-        ((_, cotangents), totals), _ = jax.lax.scan(turn, carry, _chunks(undone, own_columns))
+        ((_, cotangents), totals), _ = jax.lax.scan(apply, carry, _chunks(undone, own_columns))
         return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, cotangents)
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
@@ -91,7 +91,7 @@ class PlainEngine(Engine):
 
 
 class _Chunk(NamedTuple):
-    """One turn of the loop: a transform or none, and then a fixed number of one step's terms."""
+    """What the loop takes at once: a transform or none, and then a fixed number of one step's terms."""
 
     transforms: Any
     has_own_angles: Any
