@@ -91,7 +91,7 @@ class PlainEngine(Engine):
 
 
 class _Chunk(NamedTuple):
-    """What the loop takes at once: a transform or none, and then a fixed number of one step's terms."""
+    """What the loop takes at once: a transform or none, then some of one step's terms."""
 
     transforms: Any
     has_own_angles: Any
