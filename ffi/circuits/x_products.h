@@ -72,7 +72,7 @@ void RotateVectors(const XPass& pass, const Real* given, Block<Real> block, Real
     const auto turn_and_store = [&](Real * array) __attribute__((always_inline)) {
       TurnAll<Real, kTerms, kFactored, half>(phasors, values);
       Forget(first);
-      QDP_UNROLL for (int k = 0; k < kCount; ++k) * at(array, k) = moved(values[k], k);
+      QDP_UNROLL for (int k = 0; k < kCount; ++k) { *at(array, k) = moved(values[k], k); }
     };
     load(block.state);
     if constexpr (kBackward) {
