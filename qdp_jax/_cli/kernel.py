@@ -99,10 +99,10 @@ def _check(strip: np.ndarray, top: int, sources: list[Source]) -> None:
     rows, columns = np.flatnonzero(missing.all(1)), np.flatnonzero(missing.all(0))
     places = []
     if rows.size:
-        places.append(sources[0].locate(top + rows[0]))
+        places.append(sources[0].locate(top + int(rows[0])))
     # If all is NaN, either side may be the cause.
     if columns.size and (not rows.size or missing.all()):
-        places.append(sources[-1].locate(columns[0]))
+        places.append(sources[-1].locate(int(columns[0])))
     named = dict.fromkeys(f"{place} of {name}" for name, place in places)
     raise ValueError(
         f"Row {' or '.join(named)} has no valid state. Fix or drop the row, or pass --invalid nan."

@@ -261,7 +261,8 @@ class Loader:
         if self._labels is not None:
             labels = self._labels[np.concatenate([block.rows for block in group.blocks])]
         elif self._source.label_dtype is not None:
-            labels = np.concatenate([block.labels for block in group.blocks])
+            parts: list[Any] = [block.labels for block in group.blocks]
+            labels = np.concatenate(parts)
         else:
             return None
         return labels.reshape(group.batches, len(labels) // group.batches, *labels.shape[1:])

@@ -125,8 +125,9 @@ def _joined(arrays: list[Any], labels: Any, selection: Selection) -> Reader:
 
     def fetch(index: slice) -> np.ndarray:
         columns = [array[index] for array in arrays]
-        stack = np.ma.stack if any(map(np.ma.isMaskedArray, columns)) else np.stack
-        return stack(columns, axis=1)
+        if any(map(np.ma.isMaskedArray, columns)):
+            return np.ma.stack(columns, axis=1)
+        return np.stack(columns, axis=1)
 
     dtype = np.result_type(*(array.dtype for array in arrays))
     return ArrayReader((*arrays[0].shape, len(arrays)), dtype, fetch, selection, labels)

@@ -155,7 +155,7 @@ def _launches(paulis: Sequence[Pauli]) -> list[tuple[np.ndarray, Groups]]:
     """The numbers of each launch's products, and their groups. Like products share a launch."""
     order = np.array(sorted(range(len(paulis)), key=paulis.__getitem__))
     runs = np.split(order, range(_PAULIS_PER_LAUNCH, len(order), _PAULIS_PER_LAUNCH))
-    return [(run, Groups.of([paulis[k] for k in run], steps.best_width)) for run in runs]
+    return [(run, Groups.of([paulis[k] for k in run.tolist()], steps.best_width)) for run in runs]
 
 
 def _table(groups: Groups) -> np.ndarray:

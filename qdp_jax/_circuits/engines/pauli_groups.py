@@ -35,7 +35,7 @@ class Groups(NamedTuple):
         y_counts = np.array([(pauli.x_mask & pauli.z_mask).bit_count() for pauli in paulis])
         sorts: dict[tuple[int, int], list[int]] = {}
         for number, pauli in enumerate(paulis):
-            sorts.setdefault((pauli.x_mask, y_counts[number] % 2), []).append(number)
+            sorts.setdefault((pauli.x_mask, int(y_counts[number]) % 2), []).append(number)
         width = width_for([len(members) for members in sorts.values()])
         keys, members = [], []
         for key, numbers in sorts.items():
