@@ -135,7 +135,7 @@ void Forward(const Call& call, const Kernels<Real>& kernels, int qubits) {
   const Array& states = call.results[0];
   const Array* initial = call.operands.size() == 4 ? &call.operands[3] : nullptr;
   const Angles angles(call.operands[1], call.operands[2], states.rows, sizeof(Real) == 8);
-  const Schedule schedule(call.operands[0], qubits, angles.columns());
+  const Schedule schedule(call.operands[0], qubits, angles);
   if (!states.rows) return;
 
   Transfer<Real> transfer = {nullptr, static_cast<Real*>(states.data)};
@@ -154,7 +154,8 @@ void Forward(const Call& call, const Kernels<Real>& kernels, int qubits) {
   }
   const Real fill = schedule.fills_with_nan ? NAN : 0;
   FillInvalid(angles, fill, states);
-  if (sizeof(Real) == 4 && schedule.terms.size() > kMostUncorrectedTerms) {
+  const size_t gates = schedule.terms.size() + schedule.direct_gates.size();
+  if (sizeof(Real) == 4 && gates > kMostUncorrectedTerms) {
     RestoreNorms<Real>(call, initial, states);
   }
 }
@@ -163,7 +164,7 @@ template <typename Real>
 void Backward(const Call& call, const Kernels<Real>& kernels, int qubits) {
   const Array &given = call.operands[3], &first_work = call.results[0];
   Angles angles(call.operands[1], call.operands[2], given.rows, sizeof(Real) == 8);
-  const Schedule schedule(call.operands[0], qubits, angles.columns());
+  const Schedule schedule(call.operands[0], qubits, angles);
   Gradients gradients(call.results[2], call.results[3], schedule);
   if (!given.rows) return;
 

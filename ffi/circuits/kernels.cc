@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with QDP_SYMBOL and QDP_NAME set for it.
+#include "direct_gates.h"
 #include "x_products.h"
 #include "z_products.h"
 
@@ -130,6 +131,9 @@ constexpr Kernels<Real> kKernels = {__builtin_ctz(kLanes<Real>),
                                     StoreRows<Real>,
                                     MakePhasors<Real>,
                                     Rotate<Real>,
+                                    RotateDirectly<Real>,
+                                    Align<Real>,
+                                    Transform<Real>,
                                     Multiply<Real>,
                                     MultiplyRows<Real>,
                                     Collect<Real>,

@@ -15,6 +15,7 @@ template <typename Real>
 using Turns = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
 constexpr int kMostPassTerms = 4, kMostPassTables = 4, kMostLanes = 16;
+constexpr int kMostTargets = 5, kMostZMasks = 30;
 
 // A product of Zs, by its mask over a block's vectors, over the lanes, and over a block's base.
 // `slot` says where its value is. Lists of them are sorted by `vectors`.
@@ -30,6 +31,29 @@ struct XPass {
   uint32_t vectors[kMostPassTerms], lanes[kMostPassTerms], pivots;
   // The cosines are left out, and the phasors' imaginary parts are tangents.
   bool is_factored;
+};
+
+// A direct gate, in terms of a block's vectors and lanes.
+//
+// Each amplitude has a word. Its low bits are the gate's reads, and the others are zero just where
+// the controls are met. It is the XOR of its vector's word and its lane's.
+struct DirectPass {
+  int targets;
+  // The XORs of the flips, as masks over the vectors and the lanes, and as changes of the word. The
+  // first `orbit` lead to distinct vectors, and the others only differ from those in their lanes.
+  uint32_t vectors[1 << kMostTargets], lanes[1 << kMostTargets], changes[1 << kMostTargets];
+  int orbit;
+  // One vector of each orbit has none of these bits.
+  uint32_t pivots;
+  uint32_t lane_words[kMostLanes];
+  // The controls' bits in a word, and those of them that are the same in all lanes.
+  uint32_t controls, vector_controls;
+};
+
+// A block's vector j has the word `words[j] ^ flip`.
+struct Words {
+  const uint32_t* words;
+  uint32_t flip;
 };
 
 // 2**bits pairs of vectors. A backward pass has the conjugate of the state's cotangent too.
@@ -82,6 +106,16 @@ struct Kernels {
   // With a cotangent, it adds `factor` times each term's gradient to a vector of `sums`.
   void (*rotate)(const XPass& pass, const Real* phasors, Block<Real> block, Real factor,
                  Real* sums);
+  // The same for a direct rotation, by one phasor.
+  void (*rotate_directly)(const DirectPass& pass, Words words, const Real* phasor,
+                          Block<Real> block, Real factor, Real* sum);
+  // A matrix comes as a pair of vectors for each row r and each k, with the entry in the column
+  // r ^ changes[k]. This exchanges the rows within each lane by its word, or changes them back.
+  void (*align)(const DirectPass& pass, Real* matrix);
+  // Applies an aligned matrix. Unless `sums` is null, it adds `factor` times the gradient in the
+  // entries of the matrix that this one undoes, and uses as many vectors of `work`.
+  void (*transform)(const DirectPass& pass, Words words, const Real* matrix, Block<Real> block,
+                    Real factor, Real* sums, Real* work);
   // `moments`, unless it is null, gets the gradient in each amplitude's phase.
   void (*multiply)(const PhasorTable<Real>* tables, int count, Block<Real> block, Real* moments);
   // The same with rows in lanes, for phasors that they share, which lie as a row's amplitudes

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace qdp::circuits {
 namespace {
@@ -35,42 +36,84 @@ void Take(std::vector<T>& items, std::vector<T>& taken, Predicate is_taken) {
   items.resize(kept);
 }
 
+// `block` contains the gate's flips.
+DirectPass PassFor(const DirectGate& gate, const Span& block, int lane_bits) {
+  // Adding flips to each other leaves some that lead to distinct vectors, and some that stay in one.
+  uint32_t flips[kMostTargets];
+  int leaving = 0, staying = gate.targets;
+  for (int target = 0; target < gate.targets; ++target) {
+    uint32_t flip = gate.flips[target];
+    for (int k = 0; k < leaving; ++k) flip = std::min(flip, flip ^ flips[k]);
+    flips[flip >> lane_bits ? leaving++ : --staying] = flip;
+  }
+  uint32_t combined[1 << kMostTargets], bit_words[kMostZMasks];
+  FillLinear(flips, gate.targets, combined);
+  DirectPass pass = {};
+  pass.targets = gate.targets;
+  pass.orbit = 1 << leaving;
+  for (int k = 0; k < 1 << gate.targets; ++k) {
+    pass.vectors[k] = block.Coordinates(combined[k] >> lane_bits);
+    pass.lanes[k] = combined[k] & ((1u << lane_bits) - 1);
+    pass.changes[k] = gate.Word(combined[k]);
+  }
+  Span orbit;
+  for (int k = 0; k < leaving; ++k) orbit.Add(pass.vectors[1 << k]);
+  pass.pivots = orbit.pivots();
+  pass.vector_controls = pass.controls = ((1u << gate.controls) - 1) << gate.targets;
+  for (int bit = 0; bit < lane_bits; ++bit) {
+    bit_words[bit] = gate.Word(1u << bit);
+    pass.vector_controls &= ~bit_words[bit];
+  }
+  FillLinear(bit_words, lane_bits, pass.lane_words);
+  return pass;
+}
+
 }  // namespace
 
 Planner::Planner(const Schedule& schedule, const Angles& angles, const Shape& shape,
                  bool is_backward)
-    : angles_(angles),
-      shape_(shape),
-      is_backward_(is_backward),
-      term_count_(schedule.terms.size()) {
+    : schedule_(schedule), angles_(angles), shape_(shape), is_backward_(is_backward) {
   std::vector<Rotation> rotations;
   bool is_needed = !is_backward || schedule.wants_initial;
+  auto gate = schedule.direct_gates.begin();
+  const auto add_gates_before = [&](int64_t step) {
+    for (; gate != schedule.direct_gates.end() && gate->term.step < step; ++gate) {
+      is_needed |= IsWanted(gate->term.column);
+      if (is_needed) steps_.push_back({false, {}, &*gate});
+    }
+  };
   const Term* end = schedule.terms.data() + schedule.terms.size();
   for (const Term* term = schedule.terms.data(); term != end; ++term) {
-    if (rotations.empty() || rotations.back().mask != static_cast<uint32_t>(term->mask)) {
-      rotations.push_back({term, term, static_cast<uint32_t>(term->mask), false, false});
-    }
+    if (rotations.empty()) add_gates_before(term->step);
+    const Rotation next = RotationOf(term);
+    if (rotations.empty() || rotations.back().mask != next.mask) rotations.push_back(next);
     Rotation& rotation = rotations.back();
-    rotation.end = term + 1;
-    if (term->multiple) {
-      const bool is_wanted =
-          angles.IsOwn(term->column) ? schedule.wants_own : schedule.wants_shared;
-      rotation.varies |= angles.Varies(term->column);
-      rotation.has_gradient |= is_backward && is_wanted;
-      is_needed |= rotation.has_gradient;
-    }
+    rotation.end = next.end;
+    rotation.varies |= next.varies;
+    rotation.has_gradient |= next.has_gradient;
+    is_needed |= next.has_gradient;
     if (term + 1 == end || term[1].step != term->step) {
       if (is_needed) AddSteps(term->step % 2, rotations);
       rotations.clear();
     }
   }
+  add_gates_before(INT64_MAX);
   if (is_backward) std::reverse(steps_.begin(), steps_.end());
+}
+
+bool Planner::IsWanted(int64_t column) const {
+  return is_backward_ && (angles_.IsOwn(column) ? schedule_.wants_own : schedule_.wants_shared);
+}
+
+Rotation Planner::RotationOf(const Term* term) const {
+  return {term, term + 1, static_cast<uint32_t>(term->mask),
+          term->multiple && angles_.Varies(term->column), term->multiple && IsWanted(term->column)};
 }
 
 void Planner::AddSteps(bool is_x, const std::vector<Rotation>& rotations) {
   for (size_t first = 0; first < rotations.size(); first += kMostStepRotations) {
     const size_t end = std::min(first + kMostStepRotations, rotations.size());
-    steps_.push_back({is_x, {rotations.begin() + first, rotations.begin() + end}});
+    steps_.push_back({is_x, {rotations.begin() + first, rotations.begin() + end}, nullptr});
   }
 }
 
@@ -80,7 +123,7 @@ const Visit* Planner::Next() {
   visit_.is_first = !visits_++;
   visit_.scale = 1;
   // Growing these a little at a time would take as long as running a small circuit.
-  const size_t rotations = std::min(term_count_, kMostVisitRotations);
+  const size_t rotations = std::min(schedule_.terms.size(), kMostVisitRotations);
   visit_.rotations.reserve(rotations);
   visit_.products.reserve(2 * rotations);
   visit_.tables.reserve(rotations / 2);
@@ -91,7 +134,9 @@ const Visit* Planner::Next() {
                           visit_.index_count * sizeof(uint16_t);
     if (bytes > kMostTableBytes || visit_.rotations.size() > kMostVisitRotations) break;
     Step& step = steps_[next_step_];
-    if (step.is_x) {
+    if (step.gate) {
+      if (!TakeDirect(*step.gate)) break;
+    } else if (step.is_x) {
       TakeXs(step.rotations);
       if (!step.rotations.empty()) break;
     } else {
@@ -102,6 +147,60 @@ const Visit* Planner::Next() {
   visit_.is_last = next_step_ == steps_.size();
   Finish();
   return &visit_;
+}
+
+// Returns whether the block has room for it.
+bool Planner::TakeDirect(const DirectGate& gate) {
+  Span span = visit_.span;
+  for (int k = 0; k < gate.targets; ++k) {
+    if (!span.Admit(gate.flips[k] >> shape_.lane_bits, shape_.block_bits)) return false;
+  }
+  visit_.span = span;
+  Pass pass = {};
+  pass.kind = gate.is_matrix() ? PassKind::kMatrix : PassKind::kDirectRotation;
+  pass.direct = visit_.directs.size();
+  pass.first_rotation = visit_.rotations.size();
+  pass.first_table = visit_.tables.size();
+  pass.gradient_factor = visit_.scale * visit_.scale;
+  visit_.directs.push_back(
+      {&gate, PassFor(gate, span, shape_.lane_bits), IsWanted(gate.term.column), {}});
+
+  const int first_product = visit_.products.size();
+  Span table_span;
+  if (gate.is_matrix()) {
+    AddEntries(visit_.directs.back());
+    for (int bit = 0; bit < 2 * gate.targets; ++bit) table_span.Add(1u << bit);
+  } else {
+    visit_.products.push_back({0, 0, 0, pass.first_rotation});
+    visit_.rotations.push_back(RotationOf(&gate.term));
+  }
+  const bool varies = std::any_of(visit_.rotations.begin() + pass.first_rotation,
+                                  visit_.rotations.end(), [](const auto& x) { return x.varies; });
+  // The gate leaves some amplitudes alone, so a later table has to take over the scale.
+  const double scale = std::exchange(visit_.scale, 1);
+  Table& table = AddTable(table_span, first_product, varies);
+  visit_.scale = scale;
+  if (gate.is_matrix()) table.matrix_pass = visit_.passes.size();
+  visit_.cost += 2 << gate.targets;
+  visit_.passes.push_back(pass);
+  return true;
+}
+
+// In the order in which the kernels hold a matrix. A multiple of ±4 stands for a factor of ±1.
+void Planner::AddEntries(const Direct& direct) {
+  const DirectGate& gate = *direct.gate;
+  const int side = 1 << gate.targets;
+  for (int row = 0; row < side; ++row) {
+    for (int k = 0; k < side; ++k) {
+      const int column = row ^ direct.pass.changes[k];
+      const int entry = gate.is_inverted ? column * side + row : row * side + column;
+      for (int part = 0; part < 2; ++part) {
+        const int multiple = gate.is_inverted && part ? -4 : 4;
+        visit_.entry_terms.push_back({0, 0, gate.term.column + 2 * entry + part, multiple, 0});
+        visit_.rotations.push_back(RotationOf(&visit_.entry_terms.back()));
+      }
+    }
+  }
 }
 
 // Takes as many as a block has room for.
@@ -126,7 +225,7 @@ void Planner::TakeXs(std::vector<Rotation>& rotations) {
 
 void Planner::AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots) {
   Pass pass = {};
-  pass.is_x = true;
+  pass.kind = PassKind::kXs;
   pass.first_rotation = visit_.rotations.size();
   pass.first_table = visit_.tables.size();
   pass.tables = pass.x.count = rotations.size();
@@ -160,6 +259,7 @@ void Planner::AddXPass(const std::vector<Rotation>& rotations, uint32_t pivots) 
 
 void Planner::TakeZs(const std::vector<Rotation>& rotations) {
   Pass pass = {};
+  pass.kind = PassKind::kZs;
   pass.first_rotation = visit_.rotations.size();
   pass.first_table = visit_.tables.size();
   pass.first_product = visit_.products.size();
@@ -243,8 +343,14 @@ void Planner::Finish() {
   visit_.indices.resize(visit_.index_count);
   visit_.offsets.resize(size_t{1} << shape_.block_bits);
   FillLinear(span.basis(), span.rank(), visit_.offsets.data());
+  visit_.cost += visit_.rotations.size() - visit_.entry_terms.size();
+  for (Direct& direct : visit_.directs) {
+    for (int bit = 0; bit < span.rank(); ++bit) {
+      direct.block_words[bit] = direct.gate->Word(span.basis()[bit] << shape_.lane_bits);
+    }
+  }
   for (const Pass& pass : visit_.passes) {
-    if (pass.is_x) continue;
+    if (pass.kind != PassKind::kZs) continue;
     for (int k = pass.first_product; k < pass.first_product + pass.products; ++k) {
       visit_.products[k].vectors = span.Parities(visit_.products[k].base);
     }

@@ -6,6 +6,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <optional>
 #include <vector>
 
 #include "kernels.h"
@@ -31,14 +33,15 @@ struct Shape {
   int64_t pair_bytes;
 };
 
-// The terms of one step with one mask.
+// The terms of one step with one mask, or a direct rotation. The real and imaginary parts of a
+// matrix's entries are each one too, with a term that says where their value and gradient lie.
 struct Rotation {
   const Term *first, *end;
   uint32_t mask;
   bool varies, has_gradient;
 };
 
-// 2**span.rank() pairs of vectors, for some rotations about products of Z, or for one about X.
+// 2**span.rank() pairs of vectors, for some rotations about products of Z, or for one other gate.
 struct Table {
   // Of the masks over the vectors.
   Span span;
@@ -54,12 +57,27 @@ struct Table {
   bool is_tangent;
   double tangent;
   int64_t first_index;
+  // The pass whose matrix it holds, if any.
+  std::optional<int> matrix_pass;
 };
+
+// A direct gate in a visit.
+struct Direct {
+  const DirectGate* gate;
+  DirectPass pass;
+  bool has_gradient;
+  // The word of each of the block's basis vectors.
+  uint32_t block_words[Span::kCapacity];
+};
+
+enum class PassKind { kZs, kXs, kDirectRotation, kMatrix };
 
 // One sweep over a block, or for products of Z a few.
 struct Pass {
-  bool is_x;
+  PassKind kind;
   XPass x;
+  // For a direct gate, its place in the visit's list.
+  int direct;
   int first_rotation, first_table, tables;
   // For products of Z, those with a gradient.
   int first_product, products;
@@ -75,6 +93,11 @@ struct Visit {
   std::vector<Rotation> rotations;
   std::vector<Pass> passes;
   std::vector<Table> tables;
+  std::vector<Direct> directs;
+  // Those of the matrices' entries. Adding one moves none.
+  std::deque<Term> entry_terms;
+  // About how many rotations the visit costs as much as.
+  int64_t cost;
   std::vector<ZProduct> products;
   std::vector<uint16_t> indices;
   int64_t shared_pairs, own_pairs, index_count;
@@ -91,11 +114,17 @@ class Planner {
   const Visit* Next();
 
  private:
-  // Rotations that commute.
+  // Rotations that commute, or one direct gate.
   struct Step {
     bool is_x;
     std::vector<Rotation> rotations;
+    const DirectGate* gate;
   };
+
+  bool IsWanted(int64_t column) const;
+  Rotation RotationOf(const Term* term) const;
+  bool TakeDirect(const DirectGate& gate);
+  void AddEntries(const Direct& direct);
 
   void AddSteps(bool is_x, const std::vector<Rotation>& rotations);
   void TakeXs(std::vector<Rotation>& rotations);
@@ -110,10 +139,10 @@ class Planner {
     return rotation.mask & ((1u << shape_.lane_bits) - 1);
   }
 
+  const Schedule& schedule_;
   const Angles& angles_;
   const Shape shape_;
   const bool is_backward_;
-  const size_t term_count_;
   std::vector<Step> steps_;
   size_t next_step_ = 0;
   int64_t visits_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "span.h"
@@ -10,8 +11,71 @@ namespace qdp::circuits {
 namespace {
 
 struct Header {
-  int32_t starts_uniform, fills_with_nan, wants_own, wants_shared, wants_initial, images[30];
+  int32_t starts_uniform, fills_with_nan, wants_own, wants_shared, wants_initial;
+  int32_t terms, direct_gates, images[30];
 };
+
+// The flips, the reads and the controls follow it.
+struct GateHeader {
+  int32_t step, column, multiple, is_inverted, values, targets, controls;
+};
+
+// Hands out the operand's numbers in order.
+class Reader {
+ public:
+  explicit Reader(const Array& operand)
+      : next_(static_cast<const int32_t*>(operand.data)), left_(operand.width) {
+    Require(operand.type == Type::kInt32 && operand.rank == 1, "a schedule is an int32 vector");
+  }
+
+  template <typename T>
+  T Next() {
+    constexpr int64_t kCount = sizeof(T) / sizeof(int32_t);
+    Require(left_ >= kCount, "a schedule is shorter than its header says");
+    T value;
+    std::memcpy(&value, next_, sizeof(T));
+    next_ += kCount;
+    left_ -= kCount;
+    return value;
+  }
+
+ private:
+  const int32_t* next_;
+  int64_t left_;
+};
+
+DirectGate ReadGate(Reader& reader, int qubits, const Angles& angles) {
+  const auto header = reader.Next<GateHeader>();
+  DirectGate gate = {};
+  gate.term = {header.step, 0, header.column, header.multiple, 0};
+  gate.targets = header.targets;
+  gate.controls = header.controls;
+  gate.values = header.values;
+  gate.is_inverted = header.is_inverted;
+  Require(gate.targets >= 1 && gate.targets <= (gate.is_matrix() ? kMostTargets : 1) &&
+              gate.controls >= 0 && gate.controls <= qubits - gate.targets &&
+              gate.values >> gate.controls == 0,
+          "a direct gate's targets or controls are out of range");
+  const int64_t columns = gate.is_matrix() ? 2 << 2 * gate.targets : 1;
+  Require(header.column >= 0 && header.column + columns <= angles.columns(),
+          "a direct gate's column is out of range");
+  Require(!gate.is_matrix() || angles.AreFloats(), "a matrix's entries must be floats");
+  const auto next_mask = [&] {
+    const auto mask = reader.Next<uint32_t>();
+    Require(mask >> qubits == 0, "a direct gate's mask is out of range");
+    return mask;
+  };
+  std::generate_n(gate.flips, gate.targets, next_mask);
+  std::generate_n(gate.z_masks, gate.targets + gate.controls, next_mask);
+  for (int target = 0; target < gate.targets; ++target) {
+    Require(gate.flips[target], "a direct gate must flip a bit");
+    for (int k = gate.is_matrix() ? 0 : 1; k < gate.targets + gate.controls; ++k) {
+      Require(__builtin_parity(gate.flips[target] & gate.z_masks[k]) == (k == target),
+              "a direct gate's flip must change its own bit alone");
+    }
+  }
+  return gate;
+}
 
 constexpr double kPi = 3.14159265358979323846;
 
@@ -33,33 +97,34 @@ uint64_t Quarter(double radians, double largest_plain_angle) {
 
 }  // namespace
 
-Schedule::Schedule(const Array& operand, int qubits, int64_t columns) {
-  const int64_t term_bytes = 4 * operand.width - static_cast<int64_t>(sizeof(Header));
-  Require(operand.type == Type::kInt32 && operand.rank == 1 && term_bytes >= 0 &&
-              term_bytes % sizeof(Term) == 0,
-          "a schedule is an int32 vector: a header, and five numbers for each term");
-  const auto* header = static_cast<const Header*>(operand.data);
-  starts_uniform = header->starts_uniform;
-  fills_with_nan = header->fills_with_nan;
-  wants_own = header->wants_own;
-  wants_shared = header->wants_shared;
-  wants_initial = header->wants_initial;
-  images.assign(header->images, header->images + qubits);
+Schedule::Schedule(const Array& operand, int qubits, const Angles& angles) {
+  Reader reader(operand);
+  const auto header = reader.Next<Header>();
+  starts_uniform = header.starts_uniform;
+  fills_with_nan = header.fills_with_nan;
+  wants_own = header.wants_own;
+  wants_shared = header.wants_shared;
+  wants_initial = header.wants_initial;
+  images.assign(header.images, header.images + qubits);
   BoundedSpan<30> span;
   for (uint32_t image : images) {
     Require(image >> qubits == 0 && span.Add(image), "a schedule's images must be a permutation");
   }
 
-  terms.reserve(term_bytes / sizeof(Term));
-  const auto* first = reinterpret_cast<const Term*>(header + 1);
-  for (const Term* given = first; given != first + term_bytes / sizeof(Term); ++given) {
-    const Term term = *given;
-    if (!term.multiple && !term.constant) continue;
+  terms.reserve(std::clamp<int64_t>(header.terms, 0, operand.width));
+  for (int32_t k = 0; k < header.terms; ++k) {
+    const auto term = reader.Next<Term>();
     Require(term.step >= (terms.empty() ? 0 : terms.back().step),
             "a schedule's terms must be sorted by step");
     Require(term.mask >= 0 && term.mask >> qubits == 0, "a term's mask is out of range");
-    Require(term.column >= 0 && term.column < columns, "a term's column is out of range");
+    Require(term.column >= 0 && term.column < angles.columns(), "a term's column is out of range");
     terms.push_back(term);
+  }
+  for (int32_t k = 0; k < header.direct_gates; ++k) {
+    const DirectGate gate = ReadGate(reader, qubits, angles);
+    Require(gate.term.step >= (k ? direct_gates.back().term.step : 0),
+            "a schedule's direct gates must be sorted by step");
+    direct_gates.push_back(gate);
   }
 }
 
@@ -130,6 +195,14 @@ void Angles::AddPhases(const Term* first, const Term* end, int64_t row, int coun
       phases[k] += multiple * Quarter(angles[k * stride], largest_plain_angle_);
     }
   }
+}
+
+double Angles::Value(int64_t row, int64_t column) const {
+  const Array& array = IsOwn(column) ? own_ : shared_;
+  int64_t index = IsOwn(column) ? column : column - own_.width;
+  if (array.rank > 1) index += row * array.width;
+  if (array.type == Type::kFloat32) return static_cast<const float*>(array.data)[index];
+  return static_cast<const double*>(array.data)[index];
 }
 
 void Angles::Phases(const Term* first, const Term* end, int64_t row, int count,

@@ -12,17 +12,38 @@ struct Term {
   int32_t step, mask, column, multiple, constant;
 };
 
-// The operand is a vector of int32: a header with these fields, and then the terms.
+class Angles;
+
+struct DirectGate {
+  bool is_matrix() const { return !term.multiple; }
+  // Bit k is the parity of the bits that the index shares with `z_masks[k]`.
+  uint32_t Word(uint32_t index) const {
+    uint32_t word = 0;
+    for (int k = 0; k < targets + controls; ++k) word |= __builtin_parity(z_masks[k] & index) << k;
+    return word;
+  }
+
+  // Its step and its column. A rotation's has a multiple too.
+  Term term;
+  int targets, controls;
+  uint32_t flips[kMostTargets];
+  // The reads, and then the controls.
+  uint32_t z_masks[kMostZMasks];
+  uint32_t values;
+  bool is_inverted;
+};
+
+// The operand is a vector of int32: a header, the terms, the direct gates, and any padding.
 struct Schedule {
-  Schedule(const Array& operand, int qubits, int64_t columns);
+  Schedule(const Array& operand, int qubits, const Angles& angles);
 
   // Without initial states, whether the start has all amplitudes equal, or is |0⟩.
   bool starts_uniform;
   bool fills_with_nan, wants_own, wants_shared, wants_initial;
   // For each bit, its image under the permutation of the initial states, or of their cotangents.
   std::vector<uint32_t> images;
-  // Without those that do nothing, which may pad the operand.
   std::vector<Term> terms;
+  std::vector<DirectGate> direct_gates;
 };
 
 // Angles are float32 or float64 radians. Or they are quarters of the angles, in uint32 or uint64
@@ -40,6 +61,9 @@ class Angles {
   bool Varies(int64_t column) const { return varies_[column]; }
   // For `count` rows from `row` on, the sum of the terms from `first` up to `end`, in 64-bit turns.
   void Phases(const Term* first, const Term* end, int64_t row, int count, uint64_t* phases) const;
+  // A number as it stands, which a matrix's entries are. Only `AreFloats` angles have those.
+  double Value(int64_t row, int64_t column) const;
+  bool AreFloats() const { return own_.type == Type::kFloat32 || own_.type == Type::kFloat64; }
 
  private:
   template <typename Bits>

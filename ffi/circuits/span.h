@@ -8,6 +8,8 @@ namespace qdp::circuits {
 template <int kMostRank>
 class BoundedSpan {
  public:
+  static constexpr int kCapacity = kMostRank;
+
   int rank() const { return rank_; }
   // A basis. Each of its masks has a pivot, a bit that no later one has.
   const uint32_t* basis() const { return basis_; }

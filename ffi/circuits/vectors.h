@@ -16,6 +16,7 @@
 
 #define QDP_INLINE inline __attribute__((always_inline))
 #define QDP_UNROLL _Pragma("GCC unroll 16")
+#define QDP_UNROLL_SMALL _Pragma("GCC unroll 4")
 
 namespace qdp::circuits {
 namespace {

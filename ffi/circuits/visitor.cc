@@ -13,7 +13,7 @@ constexpr int kBlocksPerDrain = 32;
 constexpr double kWorkPerPhasor = 40;
 
 struct ThreadScratch {
-  Scratch blocks, phases, shared_tables, own_tables, sums;
+  Scratch blocks, phases, shared_tables, own_tables, sums, words, matrix_gradient;
 };
 thread_local ThreadScratch scratch;
 
@@ -21,7 +21,7 @@ template <typename Real>
 double WorkOf(const Batch<Real>& batch, const Visit& visit) {
   // Loading and storing cost about as much as 8 rotations, and starting a pass as 24 vectors.
   const double vectors = (int64_t{1} << batch.shape.vector_bits) + 24;
-  return batch.shape.groups * vectors * (visit.rotations.size() + 8) * (batch.gradients ? 3 : 1);
+  return batch.shape.groups * vectors * (visit.cost + 8) * (batch.gradients ? 3 : 1);
 }
 
 template <typename Real>
@@ -76,6 +76,10 @@ class Visitor {
       const Table& table = visit_.tables[number];
       if (table.varies != varies) continue;
       Real* phasors = tables + 2 * lanes_ * table.offset;
+      if (table.matrix_pass) {
+        MakeMatrix(visit_.passes[*table.matrix_pass], varies, group, phasors);
+        continue;
+      }
       if (table.is_tangent) {
         std::fill_n(phasors, lanes_, 1);
         std::fill_n(phasors + lanes_, lanes_, table.tangent);
@@ -89,6 +93,31 @@ class Visitor {
       kernels_.make_phasors(products, table.products, phases, table.span.rank(), table.scale,
                             phasors);
     }
+  }
+
+  // A backward pass takes the conjugate transpose. An invalid row gets zeros.
+  void MakeMatrix(const Pass& pass, bool varies, int64_t group, Real* matrix) const {
+    const DirectPass& direct = visit_.directs[pass.direct].pass;
+    const int side = 1 << direct.targets;
+    const Range rows = RowsOf(group);
+    const int count = varies ? rows.end - rows.first : 1;
+    const Rotation* entry = visit_.rotations.data() + pass.first_rotation;
+    for (int row = 0; row < side; ++row) {
+      for (int k = 0; k < side; ++k) {
+        const int to_row = batch_.gradients ? row ^ direct.changes[k] : row;
+        for (int part = 0; part < 2; ++part) {
+          const Term& term = *(entry++)->first;
+          const double sign = (batch_.gradients && part ? -0.25 : 0.25) * term.multiple;
+          Real* lanes = matrix + lanes_ * (2 * (to_row * side + k) + part);
+          for (int lane = 0; lane < count; ++lane) {
+            const double value = batch_.angles.Value(rows.first + lane, term.column);
+            lanes[lane] = std::isfinite(value) ? sign * value : 0;
+          }
+          std::fill(lanes + count, lanes + lanes_, Real{lanes[0]});
+        }
+      }
+    }
+    if (!shape_.rows_in_lanes) kernels_.align(direct, matrix);
   }
 
   void FillPhases(const Rotation& rotation, int64_t group, Turns<Real>* phases) const {
@@ -167,11 +196,12 @@ class Visitor {
       return (table.varies ? space.own_tables : shared_tables_) + 2 * lanes_ * table.offset;
     };
     const Table* tables = visit_.tables.data() + pass.first_table;
-    if (pass.is_x) {
-      Real* sums = space.sums ? space.sums + lanes_ * pass.first_rotation : nullptr;
+    Real* sums = space.sums ? space.sums + lanes_ * pass.first_rotation : nullptr;
+    if (pass.kind == PassKind::kXs) {
       kernels_.rotate(pass.x, phasors_of(tables[0]), space.block, pass.gradient_factor, sums);
       return;
     }
+    if (pass.kind != PassKind::kZs) return RunDirect(space, pass, base, phasors_of(tables[0]), sums);
     // The first sweep takes the moments, which no phase changes.
     Real* moments = pass.products ? space.moments : nullptr;
     int first = 0;
@@ -192,6 +222,22 @@ class Visitor {
       kernels_.collect(visit_.products.data() + pass.first_product, pass.products, base,
                        shape_.block_bits, pass.gradient_factor, space.moments, space.sums);
     }
+  }
+
+  void RunDirect(const Space& space, const Pass& pass, uint32_t base, const Real* table,
+                 Real* sums) const {
+    const Direct& direct = visit_.directs[pass.direct];
+    const DirectGate& gate = *direct.gate;
+    auto* filled = scratch.words.Get<uint32_t>(size_t{1} << shape_.block_bits);
+    FillLinear(direct.block_words, shape_.block_bits, filled);
+    const Words words = {filled, gate.Word(base << shape_.lane_bits) ^ gate.values << gate.targets};
+    if (pass.kind == PassKind::kDirectRotation) {
+      kernels_.rotate_directly(direct.pass, words, table, space.block, pass.gradient_factor, sums);
+      return;
+    }
+    Real* work = scratch.matrix_gradient.Get<Real>(2 * lanes_ << 2 * gate.targets);
+    kernels_.transform(direct.pass, words, table, space.block, pass.gradient_factor,
+                       direct.has_gradient ? sums : nullptr, work);
   }
 
   void Load(const Real* from, int64_t group, Places places, Real imag_factor, Real* block) const {

@@ -24,20 +24,27 @@ from qdp_jax.pallas_kernels.circuit.steps import reordered
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 
 
-def pauli_sums(states: jax.Array, table: np.ndarray, target: Target) -> jax.Array:
-    """Each term's value, (rows, slots × width)."""
+def in_tile_order(table: np.ndarray, qubits: int, dtype: np.dtype) -> np.ndarray:
+    """A table, or several, as the two functions below take them."""
+    masks, flips_and_parity = np.split(table, 2, -1)
+    bit_order = tiles_for(qubits, dtype)[0].bit_order
+    return np.concatenate([reordered(masks, bit_order), flips_and_parity], -1)
+
+
+def pauli_sums(states: jax.Array, table: Any, is_diagonal: bool, target: Target) -> jax.Array:
+    """Each term's value, (rows, slots × width). No slot flips a bit if `is_diagonal`."""
     tile, rows = _tile(states), len(states)
     out = jax.ShapeDtypeStruct((rows << tile.outer_bits, table.size // 2), states.real.dtype)
-    sums = _launch(_sums_kernel, "paulis", [states], table, out, target)
+    sums = _launch(_sums_kernel, "paulis", [states], table, is_diagonal, out, target)
     return sums.reshape(rows, 1 << tile.outer_bits, -1).sum(1)
 
 
 def pauli_cotangents(
-    states: jax.Array, weights: jax.Array, table: np.ndarray, target: Target
+    states: jax.Array, weights: jax.Array, table: Any, is_diagonal: bool, target: Target
 ) -> jax.Array:
     """The cotangent of the states, given that of `pauli_sums`."""
     out = jax.ShapeDtypeStruct(states.shape, states.dtype)
-    return _launch(_cotangents_kernel, "paulis_backward", [states, weights], table, out, target)
+    return _launch(_cotangents_kernel, "paulis_backward", [states, weights], table, is_diagonal, out, target)
 
 
 def _tile(states: jax.Array) -> Tile:
@@ -45,12 +52,9 @@ def _tile(states: jax.Array) -> Tile:
 
 
 def _launch(
-    kernel: Any, name: str, operands: list[jax.Array], table: np.ndarray, out: Any, target: Target
+    kernel: Any, name: str, operands: list[jax.Array], table: Any, is_diagonal: bool, out: Any, target: Target
 ) -> jax.Array:
     tile = _tile(operands[0])
-    masks, flips_and_parity = np.split(table, 2, 1)
-    is_diagonal = not flips_and_parity.any()
-    table = np.concatenate([reordered(masks, tile.bit_order), flips_and_parity], 1)
 
     def body(table_ref: Any, sign_ref: Any, states_ref: Any, *refs: Any) -> None:
         sheet = Sheet(tile, states_ref.shape[0], pl.program_id(0))

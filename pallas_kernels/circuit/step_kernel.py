@@ -6,6 +6,7 @@ through many visits while they stay in the L2 cache. A program then draws a tick
 queue, which names its visit and block, and waits until the row has had all earlier visits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,30 +37,24 @@ _MOST_JOINED_BYTES = 2 << 20
 _AHEAD_BYTES = 4 << 20
 
 
+@dataclasses.dataclass(frozen=True)
 class StepKernel:
-    """Runs steps on states of this size and type.
+    """Runs steps on states of this size and type. A row that is not valid becomes NaN, or 0."""
 
-    `quarters` are a quarter of each angle in signed turns, and `valid` are flags: the rows' own,
-    and the shared ones, which have one row or as many. A row without both flags becomes `fill`.
-    """
+    qubits: int
+    dtype: np.dtype
+    fills_with_nan: bool
+    target: Target
 
     most_slots = _MOST_SLOTS
 
-    def __init__(
-        self,
-        qubits: int,
-        dtype: np.dtype,
-        quarters: Sequence[jax.Array],
-        valid: Sequence[jax.Array],
-        fill: float,
-        target: Target,
-    ) -> None:
-        self._tiles = tiles_for(qubits, dtype, target.is_large)
-        self._row_inputs = RowInputs(*quarters, *valid)
-        self._target = target
-        self._fills_with_nan = bool(np.isnan(fill))
-        self._state_bytes = dtype.itemsize << qubits
-        self.tiles = [
+    @functools.cached_property
+    def _tiles(self) -> list[Tile]:
+        return tiles_for(self.qubits, self.dtype, self.target.is_large)
+
+    @functools.cached_property
+    def tiles(self) -> list[steps.TileBits]:
+        return [
             steps.TileBits(
                 (tile.bit_order, tile.swapped(tile.bit_order)),
                 tile.transformed_bits,
@@ -68,14 +63,14 @@ class StepKernel:
             for tile in self._tiles
         ]
 
-    def launches(self, tables: launches.Tables, is_backward: bool) -> list[launches.Launches]:
-        can_join = self._target.can_use_l2 or self._target.interpret
-        if len(tables) > 1 and can_join and self._state_bytes <= _MOST_JOINED_BYTES:
+    def launches(self, tables: launches.Tables) -> list[launches.Launches]:
+        can_join = self.target.can_use_l2 or self.target.interpret
+        if len(tables) > 1 and can_join and self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES:
             return launches.joined(tables, _MOST_JOINED_SLOTS)
         return launches.one_for_each_visit(tables)
 
     def launch(
-        self, tiles: Sequence[int], tables: Sequence[Any], states: Sequence[jax.Array]
+        self, tiles: Sequence[int], tables: Sequence[Any], row_inputs: RowInputs, states: Sequence[jax.Array]
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Applies the tables to the states, or undoes them on states and their cotangents.
 
@@ -85,12 +80,12 @@ class StepKernel:
         plan = _LaunchPlan(
             tiles=tuple(self._tiles[number] for number in tiles),
             rounds=len(tables[0]),
-            target=self._target,
-            fills_with_nan=self._fills_with_nan,
+            target=self.target,
+            fills_with_nan=self.fills_with_nan,
             # Each launch starts where the last one stopped, which is still in the L2 cache.
             starts_at_last_block=tiles[0] % 2 == 1,
         )
-        return _launch(plan, tables, self._row_inputs, states)
+        return _launch(plan, tables, row_inputs, states)
 
 
 class _LaunchPlan(NamedTuple):

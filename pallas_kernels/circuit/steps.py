@@ -19,6 +19,7 @@ LOADS, STORES, ENDS_ODD = 8, 16, 32
 _WIDTHS = 16, 32, 64
 # What a slot costs beside its terms, in terms.
 _SLOT_COST = 48
+_UNIFORM_WIDTH, _UNIFORM_SLOTS, _UNIFORM_SLOTS_OF_SEVERAL_TILES = 32, 16, 4
 
 
 class Entry(NamedTuple):
@@ -106,7 +107,7 @@ def tables_for(
     A round goes through the tiles and back, so the visit that ends one transform starts the next.
     The last round may stop early. `loads` is for the first visit, and `stores` for the last.
     """
-    route, tables = [*range(len(tiles)), *range(len(tiles) - 2, 0, -1)], []
+    route, tables = _route(tiles), []
     visits = _visits(steps, tiles, route, most_slots)
     for position, tile in enumerate(route):
         each_round = visits[position :: len(route)]
@@ -117,13 +118,37 @@ def tables_for(
             rounds = _cut(rounds[0], most_slots)
         if any(rounds):
             tables.append((tile, _filled(rounds, width, tiles[tile].orders)))
+    _mark_ends(tables, loads, stores)
+    return tables
+
+
+def uniform_tables(
+    steps: Steps, tiles: Sequence[TileBits], loads: bool = True, stores: bool = True
+) -> list[tuple[int, np.ndarray]]:
+    """The same in tables of one round and one shape, so that all circuits share their kernels."""
+    count = _UNIFORM_SLOTS if len(tiles) == 1 else _UNIFORM_SLOTS_OF_SEVERAL_TILES
+    route, tables = _route(tiles), []
+    for number, actions in enumerate(_visits(steps, tiles, route, count)):
+        tile, slots = route[number % len(route)], _slots(actions, _UNIFORM_WIDTH)
+        slots += [_Slot(False, ())] * (-len(slots) % count)
+        for first in range(0, len(slots), count):
+            table = _filled([slots[first : first + count]], _UNIFORM_WIDTH, tiles[tile].orders)
+            tables.append((tile, table))
+    _mark_ends(tables, loads, stores)
+    return tables
+
+
+def _route(tiles: Sequence[TileBits]) -> list[int]:
+    return [*range(len(tiles)), *range(len(tiles) - 2, 0, -1)]
+
+
+def _mark_ends(tables: Sequence[tuple[int, np.ndarray]], loads: bool, stores: bool) -> None:
     if tables and not loads:
         _, first = tables[0]
         Table.of(first).flags[0, 0] &= ~LOADS
     if tables and not stores:
         last = max((rounds for _, rounds in reversed(tables)), key=len)
         Table.of(last).flags[-1, 0] &= ~STORES
-    return tables
 
 
 def _visits(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._arithmetic.pairs import interleave
 from qdp_jax._arithmetic.turns import integers_as_angles
 from qdp_jax._core import checks
 from qdp_jax._core.narrowing import Narrowing, narrow
@@ -53,7 +54,14 @@ def _reduced(array: np.ndarray) -> np.ndarray:
     return 2 * narrow(np.atleast_1d(array / 2), Narrowing.REDUCE_ANGLES, np.dtype(np.float64))
 
 
-def as_real(real: np.dtype, angles: jax.Array) -> jax.Array:
+def as_real(real: np.dtype, angles: Any) -> Any:
+    """A matrix's last axis doubles, with each real part before its imaginary part."""
+    if not isinstance(angles, jax.Array):
+        if np.iscomplexobj(angles):
+            return np.ascontiguousarray(angles, np.result_type(real, 1j)).view(real)
+        return np.asarray(angles, real)
+    if jnp.iscomplexobj(angles):
+        return interleave(angles.real, angles.imag).astype(real)
     if jnp.issubdtype(angles.dtype, jnp.integer):
         return integers_as_angles(angles, real, period=2)
     return angles.astype(real)

@@ -7,16 +7,18 @@ import jax
 import numpy as np
 
 from qdp_jax._circuits.calls import Run
-from qdp_jax._circuits.gates import Gate
+from qdp_jax._circuits.gates import UNITARY, Gate
+from qdp_jax._circuits.matrices import require_unitary
 from qdp_jax._core import checks
 from qdp_jax._interop.tensors_in import as_array
 
-_GROUPS = {1: "a wire", 2: "a pair of wires", 3: "three wires"}
+_GROUPS = {1: "a wire", 2: "a pair of wires", 3: "three wires", 4: "four wires"}
+MAX_WIRES = 4096
 
 
 def qubit_count(qubits: int) -> int:
-    if not 1 <= qubits <= checks.MAX_QUBITS_PER_DEVICE:
-        raise ValueError(f"A circuit has 1 to {checks.MAX_QUBITS_PER_DEVICE} qubits, got {qubits}.")
+    if not 1 <= qubits <= MAX_WIRES:
+        raise ValueError(f"A circuit has 1 to {MAX_WIRES:,} qubits, got {qubits}.")
     return qubits
 
 
@@ -30,7 +32,7 @@ def states(data: Any, qubits: int | None = None) -> Any:
     array = as_array(data)
     checks.numeric(array.dtype)
     size = array.shape[-1] if array.ndim else 0
-    if qubits is not None and size != 1 << qubits:
+    if qubits is not None and size != 1 << checks.qubit_count(qubits):
         raise ValueError(
             f"States of {qubits} qubits have a last axis of {1 << qubits}, got shape {array.shape}."
         )
@@ -81,6 +83,16 @@ def places(
         if len(wires) != size:
             raise ValueError(f"{name} takes {_GROUPS[size]}, or a list of such; got {wires}.")
     return result, is_list
+
+
+def unitary(wires: Any, controls: Any, values: Any, qubits: int, order: str) -> Gate:
+    """The gate, without batch axes. The controls must have these `values`, or else all be 1."""
+    targets = distinct_wires(UNITARY, wires, qubits)
+    controls = distinct_wires(UNITARY, controls, qubits)
+    lowest_first = targets if order == "little" else targets[::-1]
+    place = distinct_wires(UNITARY, lowest_first + controls, qubits)
+    values = (True,) * len(controls) if values is None else tuple(values)
+    return Gate(UNITARY, (place,), control_values=values)
 
 
 def rotation(gate: Gate, is_list: bool, shape: tuple[int, ...]) -> Gate:
@@ -140,6 +152,8 @@ def aligned(run: Run, initial: Any) -> tuple[Run, Any, tuple[int, ...]]:
                 f"A gate's angles must end in {gate.angle_shape}, but now have shape "
                 f"{np.shape(x)}. Map over the arrays that the circuit is built from instead."
             )
+        if gate.name == UNITARY:
+            require_unitary(x)
         batch = joint_batch(batch, np.shape(x)[:rank])
         changed.append(gate._replace(batch_rank=rank))
     new = iter(changed)

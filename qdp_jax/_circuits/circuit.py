@@ -11,9 +11,9 @@ from qdp_jax._circuits import arguments
 from qdp_jax._circuits.angles import as_angles
 from qdp_jax._circuits.calls import Joined, Run, flattened, followed_by, from_version_1, shared
 from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate
+from qdp_jax._circuits.matrices import as_matrix
 from qdp_jax._circuits.observables import factors
-from qdp_jax._circuits.schedule import Phases
-from qdp_jax._circuits.states import Contents, Options, final_states
+from qdp_jax._circuits.states import Contents, Options
 from qdp_jax._core import checks
 from qdp_jax._core.backends import IMPLEMENTATIONS
 from qdp_jax._core.options import Implementation, Invalid, Order
@@ -28,8 +28,8 @@ class Circuit:
     """A quantum circuit whose angles may differ by row, or be shared by all rows.
 
     A circuit is immutable: each gate method returns a new one. Nothing is computed until `state`
-    or a readout such as `expectation` asks. It is a pytree whose leaves are the angles and the
-    initial states, so it passes through `jit`, `vmap` and `grad`.
+    or a readout such as `expectation` asks. It is a pytree whose leaves are the angles, the
+    matrices and the initial states, so it passes through `jit`, `vmap` and `grad`.
 
     Gates have Qiskit's and PennyLane's matrices, global phase included, and controls come first.
     One call places many gates, in the order given. With a list of G wires or pairs, or `wires=None`
@@ -37,7 +37,7 @@ class Circuit:
     every gate. The leading axes are batch axes, and broadcast.
 
     Args:
-        num_qubits: n, from 1 to 30.
+        num_qubits: n. A state has at most 30, but a readout counts only those that gates touch.
         initial: States to start from, (..., 2**n), taken as they are. By default, |0⟩.
         order: "little" makes wire k bit k of the index, and "big" makes wire 0 the highest.
         dtype: complex64 by default, or complex128 if angles or `initial` are 64-bit floats under
@@ -193,6 +193,37 @@ class Circuit:
         """A Toffoli gate on each (control, control, target) of `triples`."""
         return self._place("ccx", triples)
 
+    def single_excitation(self, angles: ArrayLike, pairs: Groups) -> "Circuit":
+        """Turns |01⟩ towards |10⟩ by half the angle. Angles are (..., G), or (...) for one pair."""
+        return self._rotate("single_excitation", angles, pairs)
+
+    def double_excitation(self, angles: ArrayLike, quadruples: Groups) -> "Circuit":
+        """Turns |0011⟩ towards |1100⟩ by half the angle. Angles are (..., G), or (...) for one."""
+        return self._rotate("double_excitation", angles, quadruples)
+
+    def unitary(
+        self, matrix: ArrayLike, wires: int | Iterable[int], *, controls: int | Iterable[int] = ()
+    ) -> "Circuit":
+        """A matrix on 1 to 5 wires, which acts where all of `controls` are 1.
+
+        Args:
+            matrix: (..., 2**k, 2**k) for k wires. The leading axes are batch axes.
+            wires: `wires[0]` is the lowest bit of the matrix's index if the circuit's order is
+                "little", as in Qiskit, and the highest if it is "big", as in PennyLane.
+            controls: Any number of other wires.
+
+        Raises:
+            ValueError: If the matrix has the wrong shape, or is not unitary. Under `jit` or `vmap`
+                such a matrix counts as NaN instead.
+
+        Example:
+            >>> flip = [[0, 1], [1, 0]]
+            >>> circuit = qdp_jax.Circuit(4).x([0, 1, 2]).unitary(flip, 3, controls=[0, 1, 2])
+            >>> qdp_jax.expectation(circuit, "Z3").round(3).tolist()
+            -1.0
+        """
+        return self._unitary(matrix, wires, controls)
+
     def pauli_rotation(self, angle: ArrayLike, pauli: str) -> "Circuit":
         """exp(−i angle P / 2), for a product P such as "X0 Y2" and an angle of shape (...).
 
@@ -242,12 +273,17 @@ class Circuit:
 
     def state(self) -> jax.Array:
         """The final states, (..., 2**n)."""
-        return self._states(Phases.ALL)
+        return self._contents().states()
 
-    def _states(self, phases: Phases) -> jax.Array:
+    def _contents(self) -> Contents:
         circuit, batch = self._aligned()
-        contents = Contents(*circuit._run(), circuit._initial)
-        return final_states(self._options, contents, batch, phases)
+        return Contents(self._options, *circuit._run(), circuit._initial, batch)
+
+    def _unitary(self, matrix: Any, wires: Any, controls: Any, values: Any = None) -> "Circuit":
+        gate = arguments.unitary(wires, controls, values, self.num_qubits, self.order)
+        array = as_matrix(matrix, len(gate.places[0]) - len(gate.control_values))
+        gate = gate._replace(batch_rank=array.ndim - 2)
+        return self._followed_by(Run((shared(gate),), (array,)), array.shape[:-2])
 
     def _place(self, name: str, wires: Any) -> "Circuit":
         places, _ = arguments.places(name, wires, GATES[name].wires, self.num_qubits)

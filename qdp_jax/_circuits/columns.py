@@ -31,6 +31,7 @@ class Columns(NamedTuple):
             which no gate reads and which stands for the batch.
         shared_width: The same for `shared`.
         first_of_gate: The first column of each gate that has angles.
+        factors: What each column is to be multiplied by, or None if that is 1 for all.
     """
 
     own: list[Any]
@@ -39,6 +40,15 @@ class Columns(NamedTuple):
     own_width: int
     shared_width: int
     first_of_gate: tuple[int, ...]
+    factors: np.ndarray | None
+
+
+class _Key(NamedTuple):
+    """Gates with the same key read the same columns."""
+
+    array: int
+    rank: int
+    divisor: int
 
 
 def arranged(gates: Sequence[Gate], angles: Sequence[Any], pads: bool) -> Columns:
@@ -48,16 +58,16 @@ def arranged(gates: Sequence[Gate], angles: Sequence[Any], pads: bool) -> Column
     on_host: dict[Any, Any] = {}
     keys, sizes = [], {}
     for number, (gate, x) in enumerate(zip(gates, angles, strict=True)):
-        shape, is_host = gate.angle_shape, not isinstance(x, jax.Array)
-        key = number if is_host else id(x), len(shape)
+        is_host = not isinstance(x, jax.Array)
+        key = _Key(number if is_host else id(x), len(gate.angle_shape), gate.divisor)
         if gate.batch_rank:
             own[key] = x
         elif is_host:
-            on_host[key] = x
+            on_host[key] = as_real(np.dtype(float), x)
         else:
             shared[key] = x
         keys.append(key)
-        sizes[key] = math.prod(shape)
+        sizes[key] = gate.angle_count
     own_width = max(sum(sizes[key] for key in own), 1)
     shared_width = max(sum(sizes[key] for key in (*shared, *on_host)), 1)
     if (count := own_width + shared_width) > MAX_ANGLES:
@@ -72,26 +82,31 @@ def arranged(gates: Sequence[Gate], angles: Sequence[Any], pads: bool) -> Column
     arrays = list(shared.values())
     if on_host:
         arrays.append(np.concatenate([np.ravel(x) for x in on_host.values()]))
-    own_ranks, firsts = tuple(rank for _, rank in own), tuple(starts[key] for key in keys)
-    return Columns(list(own.values()), own_ranks, arrays, own_width, shared_width, firsts)
+    own_ranks, firsts = tuple(key.rank for key in own), tuple(starts[key] for key in keys)
+    factors = None
+    if divided := [key for key in starts if key.divisor > 1]:
+        factors = np.ones(own_width + shared_width, np.float32)
+        for key in divided:
+            factors[starts[key] : starts[key] + sizes[key]] = 1 / key.divisor
+    return Columns(list(own.values()), own_ranks, arrays, own_width, shared_width, firsts, factors)
 
 
 def _padded(count: int, least: int) -> int:
     return max(1 << (count - 1).bit_length(), least)
 
 
-def joined_on_host(
+def joined_in_pieces(
     columns: Columns,
     initial: Sequence[Any],
     batch: tuple[int, ...],
     real: np.dtype,
     dtype: np.dtype,
 ) -> list[jax.Array]:
-    """The fields of `Inputs`, for a CPU without a mesh. What it compiles serves other circuits."""
+    """The fields of `Inputs`, without a mesh. What it compiles serves other circuits."""
 
     def converted(x: Any) -> Any:
         if not isinstance(x, jax.Array):
-            return np.asarray(x, real)
+            return as_real(real, x)
         return x if x.dtype == real else programs.run(as_real, (real,), x)
 
     def for_batch(x: Any, rank: int) -> Any:
@@ -103,11 +118,8 @@ def joined_on_host(
     pairs = zip(columns.own, columns.own_ranks, strict=True)
     own = [for_batch(converted(x), rank) for x, rank in pairs] or [np.zeros(batch, real)]
     shared = [converted(x) for x in columns.shared] or [np.zeros((), real)]
-    return [
-        join(own, len(batch), columns.own_width),
-        join(shared, 0, columns.shared_width),
-        *(for_batch(jnp.asarray(x, dtype), 1) for x in initial),
-    ]
+    angles = join(own, len(batch), columns.own_width), join(shared, 0, columns.shared_width)
+    return [*_scaled(columns, *angles), *(for_batch(jnp.asarray(x, dtype), 1) for x in initial)]
 
 
 def joined(
@@ -115,7 +127,15 @@ def joined(
 ) -> list[jax.Array]:
     """The same on any devices, from columns that are not padded, by one compiled program."""
     static = columns.own_ranks, real, dtype
-    return programs.run(_joined, static, columns.own, columns.shared, list(initial))
+    own, shared, *states = programs.run(_joined, static, columns.own, columns.shared, list(initial))
+    return [*_scaled(columns, own, shared), *states]
+
+
+def _scaled(columns: Columns, own: jax.Array, shared: jax.Array) -> list[jax.Array]:
+    if columns.factors is None:
+        return [own, shared]
+    of_own, of_shared = np.split(columns.factors.astype(own.dtype), [columns.own_width])
+    return [own * np.expand_dims(of_own, tuple(range(own.ndim - 1))), shared * of_shared]
 
 
 def _joined(
@@ -128,8 +148,9 @@ def _joined(
 ) -> list[jax.Array]:
     flat = []
     for x, rank in zip(own, own_ranks, strict=True):
+        x = as_real(real, x)
         batch, rest = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
-        flat.append(as_real(real, x).reshape(*batch, math.prod(rest)))
+        flat.append(x.reshape(*batch, math.prod(rest)))
     # Zeros with the joint batch axes, and with the sharding that those have.
     zeros = [jnp.zeros_like(x, real, (*x.shape[:-1], 1)) for x in flat if not x.shape[-1]]
     zeros += [jnp.zeros_like(x[..., :1], real) for x in (*flat, *initial) if x.shape[-1]]

@@ -1,35 +1,25 @@
-"""The table of gates. Each is CNOTs, and rotations about products of Z or products of X."""
+"""The table of gates, and the record of one call that places some."""
 
-import enum
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-
-class Axis(enum.Enum):
-    Z = enum.auto()
-    X = enum.auto()
-
-
-class Rotation(NamedTuple):
-    """exp(i (multiple · angle / 4 + constant · π / 8) P), with P the product of `axis` on `wires`.
-
-    With no wires, P is 1. `angle` numbers the angle.
-    """
-
-    axis: Axis
-    wires: tuple[int, ...]
-    constant: int = 0
-    multiple: int = 0
-    angle: int = 0
-
-
-class Cnot(NamedTuple):
-    control: int
-    target: int
-
-
-Part = Rotation | Cnot
+from qdp_jax._circuits.parts import (
+    Axis,
+    Cnot,
+    DirectRotation,
+    Matrix,
+    Part,
+    Rotation,
+    about_x,
+    about_z,
+    basis_change,
+    between,
+    expanded,
+    inverse,
+    phase_if_all_set,
+)
 
 
 class GateKind(NamedTuple):
@@ -37,7 +27,8 @@ class GateKind(NamedTuple):
 
     `parts` act on the wires 0 to `wires` - 1, with the angles 0 to `angles` - 1. `qiskit` is the
     name of Qiskit's instruction, if it has one, and `pennylane` that of PennyLane's class.
-    `letters` is the product that the gate rotates about, if it is a Pauli rotation.
+    `letters` is the product that the gate rotates about, if it is a Pauli rotation. The parts see
+    each angle divided by `divisor`, for a gate that needs less than a quarter of it.
     """
 
     name: str
@@ -47,101 +38,61 @@ class GateKind(NamedTuple):
     qiskit: str | None
     pennylane: str | None
     letters: str | None = None
-
-
-def _z(*wires: int, constant: int = 0, multiple: int = 0) -> Rotation:
-    return Rotation(Axis.Z, wires, constant, multiple)
-
-
-def _x(*wires: int, constant: int = 0) -> Rotation:
-    return Rotation(Axis.X, wires, constant)
-
-
-def _inverse(parts: Sequence[Part]) -> list[Part]:
-    return [
-        part
-        if isinstance(part, Cnot)
-        else part._replace(constant=-part.constant, multiple=-part.multiple)
-        for part in reversed(parts)
-    ]
-
-
-def _between(change: Sequence[Part], parts: Sequence[Part]) -> list[Part]:
-    return [*change, *parts, *_inverse(change)]
-
-
-def _change(letter: str, wire: int, axis: Axis) -> list[Part]:
-    """Quarter turns after which a rotation about `axis` stands for one about `letter`."""
-    if letter == axis.name:
-        return []
-    if axis is Axis.X:
-        return [_z(wire, constant=2)]
-    if letter == "X":
-        return [_z(wire, constant=-2), _x(wire, constant=-2)]
-    return [_x(wire, constant=-2)]
+    divisor: int = 1
 
 
 def _pauli_rotation(letters: str, angle: int = 0) -> list[Part]:
     """exp(-i angle P / 2), with letter k of P on wire k."""
-    axis = Axis.Z if "Z" in letters else Axis.X
-    change = [part for wire, letter in enumerate(letters) for part in _change(letter, wire, axis)]
-    return _between(change, [Rotation(axis, tuple(range(len(letters))), 0, -2, angle)])
-
-
-def _phase_if_all_set(
-    count: int, axis: Axis = Axis.Z, constant: int = 0, multiple: int = 0
-) -> list[Part]:
-    """A phase on the product of (1 - P_k) / 2 over `count` wires, multiplied out."""
-    parts: list[Part] = []
-    for subset in range(1 << count):
-        wires = tuple(k for k in range(count) if subset >> k & 1)
-        sign = -1 if len(wires) % 2 else 1
-        parts.append(
-            Rotation(axis, wires, sign * constant // 2**count, sign * multiple // 2**count)
-        )
-    return parts
+    return expanded(DirectRotation(letters, tuple(range(len(letters))), angle=angle))
 
 
 def _rotation_row(name: str, letters: str, pennylane: str) -> GateKind:
     return GateKind(name, len(letters), 1, _pauli_rotation(letters), name, pennylane, letters)
 
 
-_H = [_z(0, constant=-2), _x(0, constant=-2), _z(0, constant=-2), _z(constant=4)]
-_X = _phase_if_all_set(1, Axis.X, constant=8)
-_Z = _phase_if_all_set(1, constant=8)
+_H = [about_z(0, constant=-2), about_x(0, constant=-2), about_z(0, constant=-2), about_z(constant=4)]
+_X = phase_if_all_set(1, Axis.X, constant=8)
+_Z = phase_if_all_set(1, constant=8)
 _ROT = [*_pauli_rotation("Z", 0), *_pauli_rotation("Y", 1), *_pauli_rotation("Z", 2)]
-_CRZ = [_z(1, multiple=-1), _z(0, 1, multiple=1)]
-_CCX = _between(_change("X", 2, Axis.Z), _phase_if_all_set(3, constant=8))
+_CRZ = [about_z(1, multiple=-1), about_z(0, 1, multiple=1)]
+_CCX = between(basis_change("X", 2, Axis.Z), phase_if_all_set(3, constant=8))
+_SINGLE = between([Cnot(0, 1)], [DirectRotation("Y", (0,), ((1, True),))])
+_DOUBLE = between(
+    [Cnot(0, 1), Cnot(2, 3), Cnot(0, 2)],
+    [DirectRotation("Y", (0,), ((1, False), (2, True), (3, False)), multiple=-8)],
+)
 
 _ROWS = [
     GateKind("h", 1, 0, _H, "h", "Hadamard"),
     GateKind("x", 1, 0, _X, "x", "PauliX"),
-    GateKind("y", 1, 0, [*_Z, *_X, _z(constant=4)], "y", "PauliY"),
+    GateKind("y", 1, 0, [*_Z, *_X, about_z(constant=4)], "y", "PauliY"),
     GateKind("z", 1, 0, _Z, "z", "PauliZ"),
-    GateKind("s", 1, 0, _phase_if_all_set(1, constant=4), "s", "S"),
-    GateKind("t", 1, 0, _phase_if_all_set(1, constant=2), "t", "T"),
-    GateKind("sx", 1, 0, _phase_if_all_set(1, Axis.X, constant=4), "sx", "SX"),
+    GateKind("s", 1, 0, phase_if_all_set(1, constant=4), "s", "S"),
+    GateKind("t", 1, 0, phase_if_all_set(1, constant=2), "t", "T"),
+    GateKind("sx", 1, 0, phase_if_all_set(1, Axis.X, constant=4), "sx", "SX"),
     _rotation_row("rx", "X", "RX"),
     _rotation_row("ry", "Y", "RY"),
     _rotation_row("rz", "Z", "RZ"),
-    GateKind("p", 1, 1, _phase_if_all_set(1, multiple=4), "p", "PhaseShift"),
+    GateKind("p", 1, 1, phase_if_all_set(1, multiple=4), "p", "PhaseShift"),
     GateKind("rot", 1, 3, _ROT, None, "Rot"),
     GateKind("cx", 2, 0, [Cnot(0, 1)], "cx", "CNOT"),
-    GateKind("cy", 2, 0, _between(_change("Y", 1, Axis.X), [Cnot(0, 1)]), "cy", "CY"),
-    GateKind("cz", 2, 0, _phase_if_all_set(2, constant=8), "cz", "CZ"),
+    GateKind("cy", 2, 0, between(basis_change("Y", 1, Axis.X), [Cnot(0, 1)]), "cy", "CY"),
+    GateKind("cz", 2, 0, phase_if_all_set(2, constant=8), "cz", "CZ"),
     GateKind("swap", 2, 0, [Cnot(0, 1), Cnot(1, 0), Cnot(0, 1)], "swap", "SWAP"),
-    GateKind("crx", 2, 1, _between(_change("X", 1, Axis.Z), _CRZ), "crx", "CRX"),
-    GateKind("cry", 2, 1, _between(_change("Y", 1, Axis.Z), _CRZ), "cry", "CRY"),
+    GateKind("crx", 2, 1, between(basis_change("X", 1, Axis.Z), _CRZ), "crx", "CRX"),
+    GateKind("cry", 2, 1, between(basis_change("Y", 1, Axis.Z), _CRZ), "cry", "CRY"),
     GateKind("crz", 2, 1, _CRZ, "crz", "CRZ"),
-    GateKind("cp", 2, 1, _phase_if_all_set(2, multiple=4), "cp", "ControlledPhaseShift"),
+    GateKind("cp", 2, 1, phase_if_all_set(2, multiple=4), "cp", "ControlledPhaseShift"),
     _rotation_row("rxx", "XX", "IsingXX"),
     _rotation_row("ryy", "YY", "IsingYY"),
     _rotation_row("rzz", "ZZ", "IsingZZ"),
     GateKind("ccx", 3, 0, _CCX, "ccx", "Toffoli"),
+    GateKind("single_excitation", 2, 1, _SINGLE, None, "SingleExcitation"),
+    GateKind("double_excitation", 4, 1, _DOUBLE, None, "DoubleExcitation", divisor=4),
 ]
 GATES = {kind.name: kind for kind in _ROWS}
-# The one gate outside the table, since its letters decide its wires and its parts.
-PAULI_ROTATION = "pauli_rotation"
+# These two are outside the table, since their arguments decide their wires and their parts.
+PAULI_ROTATION, UNITARY = "pauli_rotation", "unitary"
 
 
 class Gate(NamedTuple):
@@ -150,6 +101,9 @@ class Gate(NamedTuple):
     The angles have `batch_rank` leading axes, and after them an axis with an entry for each place
     if `has_gate_axis`. `letters` is for `PAULI_ROTATION`. Angles that `were_integers` are held as
     wide floats, but have no say in the circuit's precision.
+
+    A `UNITARY` has its matrix in place of angles. Its one place has the matrix's wires, from the
+    lowest bit on, and then a wire for each of `control_values`.
     """
 
     name: str
@@ -159,28 +113,61 @@ class Gate(NamedTuple):
     batch_rank: int = 0
     inverted: bool = False
     were_integers: bool = False
+    control_values: tuple[bool, ...] = ()
 
     @property
     def angles_per_place(self) -> int:
+        if self.name == UNITARY:
+            return 2 * math.prod(self.angle_shape)
         return 1 if self.name == PAULI_ROTATION else GATES[self.name].angles
 
     @property
     def angle_shape(self) -> tuple[int, ...]:
         """The shape of the angles, after their batch axes."""
+        if self.name == UNITARY:
+            side = 1 << len(self.places[0]) - len(self.control_values)
+            return side, side
         shape = (len(self.places),) if self.has_gate_axis else ()
         count = self.angles_per_place
         return (*shape, count) if count > 1 else shape
 
+    @property
+    def angle_count(self) -> int:
+        """How many real numbers a row has for it."""
+        return self.angles_per_place * (len(self.places) if self.has_gate_axis else 1)
+
+    @property
+    def divisor(self) -> int:
+        return GATES[self.name].divisor if self.name in GATES else 1
+
 
 @functools.lru_cache(1024)
-def _parts(name: str, letters: str, inverted: bool) -> Sequence[Part]:
-    parts = _pauli_rotation(letters) if name == PAULI_ROTATION else GATES[name].parts
-    return _inverse(parts) if inverted else parts
+def _parts(name: str, letters: str, inverted: bool, rotates_directly: bool) -> Sequence[Part]:
+    parts: Sequence[Part]
+    if name != PAULI_ROTATION:
+        parts = GATES[name].parts
+    elif len(letters) < 2 or set(letters) in ({"X"}, {"Z"}):
+        # These share their steps with the gates around them.
+        parts = _pauli_rotation(letters)
+    else:
+        parts = [DirectRotation(letters, tuple(range(len(letters))))]
+    if not rotates_directly:
+        each = (expanded(part) if isinstance(part, DirectRotation) else [part] for part in parts)
+        parts = [part for listed in each for part in listed]
+    return inverse(parts) if inverted else parts
 
 
-def parts_of(gate: Gate, first_angle: int) -> Iterator[Part]:
+def parts_of(
+    gate: Gate, first_angle: int, rotates_directly: bool = False
+) -> Iterator[Part | Matrix]:
     """The call's parts in order, with their angles numbered from `first_angle`."""
-    parts = _parts(gate.name, gate.letters, gate.inverted)
+    if gate.name == UNITARY:
+        (wires,) = gate.places
+        count = len(wires) - len(gate.control_values)
+        controls = tuple(zip(wires[count:], gate.control_values, strict=True))
+        yield Matrix(wires[:count], controls, first_angle, gate.inverted)
+        return
+    parts = _parts(gate.name, gate.letters, gate.inverted, rotates_directly)
     stride = gate.angles_per_place if gate.has_gate_axis else 0
     numbers = range(len(gate.places))
     for number in reversed(numbers) if gate.inverted else numbers:
@@ -191,4 +178,8 @@ def parts_of(gate: Gate, first_angle: int) -> Iterator[Part]:
                 continue
             column = first_angle + number * stride + part.angle if part.multiple else 0
             placed = tuple([wires[k] for k in part.wires])
-            yield Rotation(part.axis, placed, part.constant, part.multiple, column)
+            if isinstance(part, Rotation):
+                yield Rotation(part.axis, placed, part.constant, part.multiple, column)
+            else:
+                controls = tuple([(wires[k], value) for k, value in part.controls])
+                yield DirectRotation(part.letters, placed, controls, part.multiple, column)

@@ -1,7 +1,8 @@
 """Joins many small arrays into one, and splits its cotangent, with nothing to compile.
 
 Outside `jit`, `jnp.concatenate` compiles a program for each list of shapes, and so for each new
-circuit. On a CPU these two primitives copy with NumPy instead. They are each other's transposes.
+circuit. These two primitives copy with NumPy instead, or on a GPU one array at a time. They are
+each other's transposes.
 """
 
 import functools
@@ -46,6 +47,36 @@ def _split(xp: Any, shapes: Shapes, width: int, joined: Any) -> list[Any]:
     return [x.reshape(joined.shape[:-1] + shape) for x, shape in zip(pieces, shapes, strict=False)]
 
 
+def _joined_in_turn(shapes: Shapes, width: int, *arrays: Any) -> list[jax.Array]:
+    batch = arrays[0].shape[: arrays[0].ndim - len(shapes[0])]
+    joined = jnp.zeros((*batch, width), arrays[0].dtype)
+    for x, start in zip(arrays, _starts(shapes), strict=False):
+        insert = programs.compiled_copy(_inserted, (joined.shape, x.shape), donate=0)
+        joined = insert(joined, x, start)
+    return [joined]
+
+
+def _inserted(joined: jax.Array, piece: jax.Array, start: jax.Array) -> jax.Array:
+    flat = piece.reshape(*joined.shape[:-1], math.prod(piece.shape[joined.ndim - 1 :]))
+    return jax.lax.dynamic_update_slice_in_dim(joined, flat, start, -1)
+
+
+def _split_in_turn(shapes: Shapes, width: int, joined: Any) -> list[jax.Array]:
+    return [
+        programs.compiled_copy(_piece, joined.shape, shape)(joined, start)
+        for shape, start in zip(shapes, _starts(shapes), strict=False)
+    ]
+
+
+def _piece(shape: tuple[int, ...], joined: jax.Array, start: jax.Array) -> jax.Array:
+    flat = jax.lax.dynamic_slice_in_dim(joined, start, math.prod(shape), -1)
+    return flat.reshape(joined.shape[:-1] + shape)
+
+
+def _starts(shapes: Shapes) -> np.ndarray:
+    return np.cumsum([0, *map(math.prod, shapes)], dtype=np.int32)
+
+
 def _joined_type(*arrays: Any, shapes: Shapes, width: int) -> list[Any]:
     batch = arrays[0].shape[: arrays[0].ndim - len(shapes[0])]
     return [jax.core.ShapedArray((*batch, width), arrays[0].dtype)]
@@ -67,13 +98,23 @@ def _split_transposed(cotangents: Sequence[Any], joined: Any, **layout: Any) -> 
     return _join_p.bind(*map(ad.instantiate_zeros, cotangents), **layout)
 
 
-def _primitive(name: str, function: Callable[..., Any], types: Any, transposed: Any) -> Primitive:
+def _primitive(
+    name: str,
+    function: Callable[..., Any],
+    in_turn: Callable[..., Any],
+    types: Any,
+    transposed: Any,
+) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
 
     def evaluate(*arrays: Any, shapes: Shapes, width: int) -> list[jax.Array]:
-        if not devices.are_on_one_cpu(arrays):
+        device = devices.sole_device(arrays)
+        if device is None:
             return programs.run(function, (jnp, shapes, width), *arrays)
+        if not devices.is_host(device) and any(isinstance(x, jax.Array) for x in arrays):
+            with jax.default_device(device):
+                return in_turn(shapes, width, *arrays)
         results = function(np, shapes, width, *map(np.asarray, arrays))
         committed = (x.device for x in arrays if isinstance(x, jax.Array) and x.committed)
         return jax.device_put(results, next(committed, None))
@@ -95,5 +136,5 @@ def _primitive(name: str, function: Callable[..., Any], types: Any, transposed: 
     return primitive
 
 
-_join_p = _primitive("qdp_join", _joined, _joined_type, _join_transposed)
-_split_p = _primitive("qdp_split", _split, _split_types, _split_transposed)
+_join_p = _primitive("qdp_join", _joined, _joined_in_turn, _joined_type, _join_transposed)
+_split_p = _primitive("qdp_split", _split, _split_in_turn, _split_types, _split_transposed)

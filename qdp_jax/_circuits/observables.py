@@ -1,9 +1,11 @@
 """Reads Pauli products such as "X0 Y2", and weighted sums of them."""
 
 import contextlib
+import importlib
+import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,6 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 _FACTOR = re.compile(r"([IXYZ])([0-9]{1,9})|I")
+# Each module has `pauli_terms`, and is imported only when one of its library's operators is passed.
+_READERS = {
+    "qiskit": "qdp_jax.compat._qiskit.observables",
+    "pennylane": "qdp_jax.compat._pennylane.observables",
+}
 
 
 class Pauli(NamedTuple):
@@ -44,28 +51,55 @@ def factors(text: Any, qubits: int) -> dict[int, str]:
     return {wire: letter for wire, letter in letters.items() if letter != "I"}
 
 
-def pauli(text: Any, bits: tuple[int, ...]) -> Pauli:
-    """The product, with wire k at bit `bits[k]`."""
-    letters = factors(text, len(bits)).items()
-    return Pauli(
-        sum(1 << bits[wire] for wire, letter in letters if letter != "Z"),
-        sum(1 << bits[wire] for wire, letter in letters if letter != "X"),
-    )
+def pauli(text: Any, qubits: int, bits: Mapping[int, int]) -> Pauli | None:
+    """The product, with each wire at its place in `bits`, and the others at |0⟩.
+
+    None stands for a product that flips one of those others, and so has the expectation 0.
+    """
+    x_mask = z_mask = 0
+    for wire, letter in factors(text, qubits).items():
+        if wire not in bits:
+            if letter != "Z":
+                return None
+            continue
+        if letter != "Z":
+            x_mask |= 1 << bits[wire]
+        if letter != "X":
+            z_mask |= 1 << bits[wire]
+    return Pauli(x_mask, z_mask)
 
 
-def weighted_terms(observable: Any, bits: tuple[int, ...]) -> list[tuple[Pauli, Any]]:
+def is_one(observables: Any) -> bool:
+    """Whether this is no list of observables, although it may be iterable."""
+    if isinstance(observables, str | Mapping) or not isinstance(observables, Iterable):
+        return True
+    return _library_of(observables) is not None and type(observables).__name__ != "PauliList"
+
+
+def _library_of(observable: Any) -> str | None:
+    packages = (kind.__module__.partition(".")[0] for kind in type(observable).__mro__)
+    return next((package for package in packages if package in _READERS), None)
+
+
+def weighted_terms(observable: Any) -> list[tuple[str, Any]]:
     """An observable's products, each with its weight: a float, or a JAX scalar."""
     if isinstance(observable, str):
-        return [(pauli(observable, bits), 1.0)]
-    if not isinstance(observable, Mapping):
+        return [(observable, 1.0)]
+    if library := _library_of(observable):
+        terms = importlib.import_module(_READERS[library]).pauli_terms(observable)
+    elif isinstance(observable, Mapping):
+        terms = observable.items()
+    else:
         raise ValueError(
-            "An observable is a string such as 'Z0 X1', or a dict of such strings to weights; "
-            f"got {reprlib.repr(observable)}."
+            "An observable is a string such as 'Z0 X1', a dict of such strings to weights, or a "
+            f"sum of Pauli products from Qiskit or PennyLane; got {reprlib.repr(observable)}."
         )
-    return [(pauli(text, bits), _weight(text, value)) for text, value in observable.items()]
+    return [(text, _weight(text, value)) for text, value in terms]
 
 
-def _weight(text: str, value: Any) -> Any:
+def _weight(text: Any, value: Any) -> Any:
+    if type(value) is float and math.isfinite(value):
+        return value
     if isinstance(value, jax.Array):
         if not value.shape and _is_real(value.dtype):
             return value
@@ -76,7 +110,7 @@ def _weight(text: str, value: Any) -> Any:
             if not array.shape and _is_real(array.dtype) and np.isfinite(array):
                 return float(array)
     raise ValueError(
-        f"The weight of {text[:80]!r} must be a real number and finite, got {reprlib.repr(value)}."
+        f"The weight of {str(text)[:80]!r} must be a real number and finite, got {reprlib.repr(value)}."
     )
 
 

@@ -14,7 +14,7 @@ from qdp_jax._circuits.engines.interface import Engine, Inputs, Wanted
 from qdp_jax._circuits.engines.native import NativeEngine
 from qdp_jax._circuits.engines.plain import PlainEngine
 from qdp_jax._circuits.observables import Pauli
-from qdp_jax._circuits.schedule import Schedule
+from qdp_jax._circuits.recipe import Recipe
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax.pallas_kernels.backend.target import Target
 
@@ -61,7 +61,7 @@ def _engine_for(target: Target | None) -> Engine:
 class Evolve(_EngineOp):
     """From the fields of `Inputs` to the final states."""
 
-    schedule: Schedule
+    recipe: Recipe
     dtype: np.dtype
     invalid: str
     implementation: str | None
@@ -75,20 +75,22 @@ class Evolve(_EngineOp):
         return dataclasses.replace(self, has_shared_vector=False)
 
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
-        return 1 << self.schedule.qubits, self.dtype
+        return 1 << len(self.recipe.wires), self.dtype
 
     @property
     def _fill(self) -> float:
         return 0 if self.invalid == "zero" else np.nan
 
     def forward(self, engine: Engine, *operands: jax.Array) -> jax.Array:
-        return engine.states(self.schedule, Inputs(*operands), self.dtype, self._fill)
+        schedule = self.recipe.schedule(engine.rotates_directly)
+        return engine.states(schedule, Inputs(*operands), self.dtype, self._fill)
 
     def backward(self, engine: Engine, positions: Sequence[int], *operands: jax.Array) -> list[Any]:
         *given, states, cotangents = operands
         inputs = Inputs(*given)
         wanted = Wanted(*(k in positions for k in range(len(Wanted._fields))))
-        results = engine.pull_back(self.schedule, inputs, wanted, self._fill, states, cotangents)
+        schedule = self.recipe.schedule(engine.rotates_directly)
+        results = engine.pull_back(schedule, inputs, wanted, self._fill, states, cotangents)
         return [results[k] for k in positions]
 
 

@@ -1,18 +1,19 @@
 """Arranges a circuit's rotations in as few steps as they commute into.
 
 A CNOT is never applied. It changes which products the later rotations stand for, and the
-permutation that is left over is moved to the start, where |0⟩ does not feel it.
+permutation that is left over is moved to the start, where |0⟩ does not feel it. Matrices, and
+rotations that fit no step, stand between the steps as direct gates.
 """
 
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from qdp_jax._circuits.gates import Axis, Cnot, Part, Rotation
+from qdp_jax._circuits.parts import Axis, Cnot, DirectRotation, Matrix, Part, Rotation
 
 # A rotation moves back by at most this many steps, so that the time is linear in the gates.
 _MOST_STEPS_BACK = 64
@@ -47,9 +48,32 @@ class Terms(NamedTuple):
         return Terms(*np.array(listed, np.int32).reshape(-1, len(Terms._fields)).T)
 
 
+class DirectGate(NamedTuple):
+    """A gate that follows the terms of an even `step`.
+
+    It acts on the indices b for which the parity of `controls[k] & b` is bit k of `values`.
+
+    With a `multiple` of 0 it is a matrix, whose entries start at `column`. Bit k of the matrix's
+    index is the parity of `reads[k] & b`, and an XOR with `flips[k]` changes that bit alone.
+
+    Otherwise it is a rotation by φ = multiple · angle / 4, with one flip and one read. Amplitude b
+    becomes cos φ ψ(b) ± sin φ ψ(b ^ flip), with the minus where `read & b` has odd parity. If
+    `read & flip` has even parity, the second term is also multiplied by i.
+    """
+
+    step: int
+    flips: tuple[int, ...]
+    reads: tuple[int, ...]
+    controls: tuple[int, ...]
+    values: int
+    column: int
+    multiple: int = 0
+    inverted: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
-    """What an engine computes: a start, and then the terms, which are sorted by step.
+    """What an engine computes: a start, and then the terms and direct gates, sorted by step.
 
     `steps` is odd, so the last is of Z. It ends with the global phases, whose mask is 0.
 
@@ -58,6 +82,7 @@ class Schedule:
     """
 
     terms: Terms
+    direct_gates: tuple[DirectGate, ...]
     steps: int
     from_zero: bool
     sources: tuple[int, ...]
@@ -74,16 +99,6 @@ class Schedule:
             for step in range(self.steps)
         ]
 
-    @functools.cached_property
-    def _key(self) -> tuple[object, ...]:
-        return np.stack(self.terms).tobytes(), self.steps, self.from_zero, self.sources
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self._key == other._key
-
 
 @dataclasses.dataclass(slots=True)
 class _Phase:
@@ -97,12 +112,29 @@ class _Step:
     def __init__(self) -> None:
         self.phases: dict[int, _Phase] = {}
         self._bits = 0
+        self.direct_gates: list[DirectGate] = []
+        # For each axis, a basis of the direct gates' masks of that axis.
+        self._bases: dict[Axis, list[int]] = {}
 
     def commutes_with(self, mask: int) -> bool:
-        """Whether this step commutes with a product of the other axis."""
+        """Whether the terms commute with a product of the other axis."""
         if not mask & self._bits:
             return True
         return not any((mask & other).bit_count() % 2 for other in self.phases)
+
+    def direct_gates_commute_with(self, mask: int, axis: Axis) -> bool:
+        if not self.direct_gates:
+            return True
+        others = self._bases[Axis.Z if axis is Axis.X else Axis.X]
+        return not any((mask & other).bit_count() % 2 for other in others)
+
+    def add_direct(self, gate: DirectGate) -> None:
+        self.direct_gates.append(gate)
+        for axis, masks in (Axis.X, gate.flips), (Axis.Z, gate.reads + gate.controls):
+            basis = self._bases.setdefault(axis, [])
+            for mask in masks:
+                if rest := functools.reduce(lambda x, other: min(x, x ^ other), basis, mask):
+                    basis.append(rest)
 
     def add(self, mask: int, rotation: Rotation) -> None:
         phase = self.phases.pop(mask, None) or _Phase(0, {})
@@ -129,23 +161,27 @@ class _Step:
 
 
 def schedule(
-    parts: Iterable[Part], bits: Sequence[int], from_zero: bool, phases: Phases
+    parts: Iterable[Part | Matrix], wires: Sequence[int], from_zero: bool, phases: Phases
 ) -> Schedule:
-    """The schedule of these parts, with wire k at bit `bits[k]` of the index."""
-    qubits = len(bits)
-    # What Z and X on each bit stand for, given the CNOTs so far.
-    z_masks = [1 << bit for bit in range(qubits)]
-    x_masks = [1 << bit for bit in range(qubits)]
+    """The schedule of these parts, with `wires[k]` at bit k of the index."""
+    # What Z and X on each wire stand for, given the CNOTs so far.
+    z_masks = {wire: 1 << bit for bit, wire in enumerate(wires)}
+    x_masks = dict(z_masks)
     steps, global_phases = [_Step()], _Step()
     for part in parts:
         if isinstance(part, Cnot):
-            control, target = bits[part.control], bits[part.target]
-            z_masks[target] ^= z_masks[control]
-            x_masks[control] ^= x_masks[target]
+            z_masks[part.target] ^= z_masks[part.control]
+            x_masks[part.control] ^= x_masks[part.target]
+            continue
+        if not isinstance(part, Rotation):
+            gate = _direct_gate(part, x_masks, z_masks)
+            steps[_place_of(steps, gate)].add_direct(gate)
+            if steps[-1].direct_gates:
+                steps += [_Step(), _Step()]
             continue
         masks, mask = x_masks if part.axis is Axis.X else z_masks, 0
         for wire in part.wires:
-            mask ^= masks[bits[wire]]
+            mask ^= masks[wire]
         number = _earliest(steps, mask, part.axis) if mask else 0
         if not mask or (from_zero and number == 0):
             global_phases.add(0, part)
@@ -154,31 +190,106 @@ def schedule(
             steps += [_Step(), _Step()]
         steps[number].add(mask, part)
 
-    while len(steps) > 1 and not steps[-2].phases and not steps[-1].phases:
+    while len(steps) > 1 and not (steps[-2].phases or steps[-1].phases or steps[-1].direct_gates):
         del steps[-2:]
-    if phases is Phases.NONE:
+    if phases is Phases.NONE and not steps[-1].direct_gates:
         steps[-1] = _Step()
     listed = [term for number, step in enumerate(steps) for term in step.terms(number)]
     if phases is Phases.ALL:
         listed += global_phases.terms(len(steps) - 1)
     terms = Terms.of(listed)
+
     # Renaming the bits as the CNOTs leave them puts their permutation before the first step.
-    renamed = np.where(
-        terms.step % 2 == 1, _overlaps(terms.mask, z_masks), _overlaps(terms.mask, x_masks)
-    )
-    destinations = tuple(_overlaps(1 << np.arange(qubits), z_masks).tolist())
+    renamed_x = functools.partial(_overlaps, others=list(z_masks.values()))
+    renamed_z = functools.partial(_overlaps, others=list(x_masks.values()))
+    renamed = np.where(terms.step % 2 == 1, renamed_x(terms.mask), renamed_z(terms.mask))
     return Schedule(
-        terms._replace(mask=renamed), len(steps), from_zero, tuple(x_masks), destinations
+        terms=terms._replace(mask=renamed),
+        direct_gates=_renamed_gates(steps, renamed_x, renamed_z),
+        steps=len(steps),
+        from_zero=from_zero,
+        sources=tuple(x_masks.values()),
+        destinations=tuple(renamed_x(1 << np.arange(len(wires))).tolist()),
     )
+
+
+def _direct_gate(
+    part: DirectRotation | Matrix, x_masks: Mapping[int, int], z_masks: Mapping[int, int]
+) -> DirectGate:
+    """Its step is filled in once the schedule is complete."""
+    controls = tuple(z_masks[wire] for wire, _ in part.controls)
+    values = sum(1 << k for k, (_, value) in enumerate(part.controls) if value)
+    if isinstance(part, Matrix):
+        flips, reads = (tuple(masks[wire] for wire in part.wires) for masks in (x_masks, z_masks))
+        return DirectGate(0, flips, reads, controls, values, part.first_entry, 0, part.inverted)
+    flip = read = 0
+    for letter, wire in zip(part.letters, part.wires, strict=True):
+        if letter != "Z":
+            flip ^= x_masks[wire]
+        if letter != "X":
+            read ^= z_masks[wire]
+    # Each Y brings a factor of -i.
+    multiple = part.multiple if part.letters.count("Y") % 4 < 2 else -part.multiple
+    return DirectGate(0, (flip,), (read,), controls, values, part.angle, multiple)
 
 
 def _earliest(steps: Sequence[_Step], mask: int, axis: Axis) -> int:
     """The first step of its axis that a rotation commutes back to. It may be a new one."""
     number = len(steps) if axis is Axis.X else len(steps) - 1
     limit = max(number - _MOST_STEPS_BACK, 1)
-    while number > limit and steps[number - 1].commutes_with(mask):
+    while number > limit and _passes(steps, number, mask, axis):
         number -= 2
     return number
+
+
+def _passes(steps: Sequence[_Step], number: int, mask: int, axis: Axis) -> bool:
+    """Whether a product commutes with all between this step and the one of its axis before it."""
+    with_gates = steps[number - 1 if axis is Axis.X else number - 2]
+    return steps[number - 1].commutes_with(mask) and with_gates.direct_gates_commute_with(
+        mask, axis
+    )
+
+
+def _place_of(steps: Sequence[_Step], gate: DirectGate) -> int:
+    """The first step with direct gates that this one commutes back to, or else the last step."""
+    place = len(steps) - 1
+    for number in range(place, max(place - _MOST_STEPS_BACK, 0), -2):
+        z_step, x_step = steps[number], steps[number - 1]
+        flips_pass = all(
+            z_step.commutes_with(mask) and z_step.direct_gates_commute_with(mask, Axis.X)
+            for mask in gate.flips
+        )
+        reads_pass = all(
+            x_step.commutes_with(mask) and z_step.direct_gates_commute_with(mask, Axis.Z)
+            for mask in gate.reads + gate.controls
+        )
+        if not (flips_pass and reads_pass):
+            break
+        if steps[number - 2].direct_gates:
+            place = number - 2
+    return place
+
+
+def _renamed_gates(
+    steps: Sequence[_Step],
+    renamed_x: Callable[[np.ndarray], np.ndarray],
+    renamed_z: Callable[[np.ndarray], np.ndarray],
+) -> tuple[DirectGate, ...]:
+    numbered = [(number, gate) for number, step in enumerate(steps) for gate in step.direct_gates]
+    masks = list({mask for _, g in numbered for mask in (*g.flips, *g.reads, *g.controls)})
+    as_x, as_z = (
+        dict(zip(masks, renamed(np.array(masks, np.int32)).tolist(), strict=True))
+        for renamed in (renamed_x, renamed_z)
+    )
+    return tuple(
+        gate._replace(
+            step=number,
+            flips=tuple(as_x[mask] for mask in gate.flips),
+            reads=tuple(as_z[mask] for mask in gate.reads),
+            controls=tuple(as_z[mask] for mask in gate.controls),
+        )
+        for number, gate in numbered
+    )
 
 
 def _overlaps(masks: np.ndarray, others: Sequence[int]) -> np.ndarray:

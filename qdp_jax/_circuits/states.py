@@ -1,6 +1,5 @@
-"""Computes a circuit's states: joins its angles, schedules its gates, and binds the operation."""
+"""From a circuit's gates and angles to the operation that gives its states, and its operands."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits import columns
+from qdp_jax._circuits import columns, matrices
 from qdp_jax._circuits.angles import default_dtype
-from qdp_jax._circuits.gates import Gate, parts_of
+from qdp_jax._circuits.gates import UNITARY, Gate
 from qdp_jax._circuits.operations import Evolve
-from qdp_jax._circuits.schedule import Phases, Schedule, schedule
+from qdp_jax._circuits.recipe import Recipe
+from qdp_jax._circuits.schedule import Phases
 from qdp_jax._core import checks, devices, memory
 from qdp_jax._core.row_sharding import varying_alike
 
@@ -27,67 +27,119 @@ class Options(NamedTuple):
     invalid: str
     implementation: str | None
 
-    @property
-    def bits(self) -> tuple[int, ...]:
-        """The bit of the index that each wire is."""
-        bits = range(self.qubits)
-        return tuple(bits if self.order == "little" else reversed(bits))
+
+class Evolution(NamedTuple):
+    """The states are `op(*operands)`, or the one operand if there is no gate to apply."""
+
+    op: Evolve | None
+    operands: list[jax.Array]
+
+    def states(self) -> jax.Array:
+        return self.operands[0] if self.op is None else self.op(*self.operands)
 
 
 class Contents(NamedTuple):
     """A circuit's gates, an array for each of those that has angles, and any initial states."""
 
+    options: Options
     gates: tuple[Gate, ...]
     angles: tuple[Any, ...]
     initial: Any
+    batch: tuple[int, ...]
+
+    @property
+    def leaves(self) -> list[Any]:
+        return [*self.angles] if self.initial is None else [*self.angles, self.initial]
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether a transformation such as `jit` or `vmap` hides some of the values."""
+        return any(map(_is_staged, self.leaves))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return checks.state_dtype(self.options.dtype, self._precision(), False, "a circuit")
+
+    def _precision(self) -> np.dtype:
+        # Integers count as float32, which any other type of angle outranks.
+        typed = [
+            np.zeros((), np.float32) if gate.were_integers else x
+            for gate, x in zip(self._with_angles(), self.angles, strict=True)
+        ]
+        return default_dtype(typed if self.initial is None else [*typed, self.initial])
+
+    def _with_angles(self) -> list[Gate]:
+        return [gate for gate in self.gates if gate.angles_per_place]
+
+    def held_constant(self) -> "Contents":
+        """The same without derivatives."""
+
+        def constant(x: Any) -> Any:
+            return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+
+        return self._replace(angles=tuple(map(constant, self.angles)), initial=constant(self.initial))
+
+    def all_wires(self) -> tuple[int, ...]:
+        """The wire at each bit of the index."""
+        return self._by_bit(range(self.options.qubits))
+
+    def busy_wires(self) -> tuple[int, ...]:
+        """The same without the wires that stay at |0⟩, though with one at least."""
+        if self.initial is not None:
+            return self.all_wires()
+        touched = {wire for gate in self.gates for place in gate.places for wire in place}
+        if len(touched) > checks.MAX_QUBITS_PER_DEVICE:
+            raise ValueError(
+                f"A circuit's gates may touch at most {checks.MAX_QUBITS_PER_DEVICE} wires, got "
+                f"{len(touched)}."
+            )
+        return self._by_bit(sorted(touched) or [0])
+
+    def _by_bit(self, wires: Sequence[int]) -> tuple[int, ...]:
+        return tuple(wires if self.options.order == "little" else reversed(wires))
+
+    def states(self) -> jax.Array:
+        """(*batch, 2**n) states."""
+        qubits = self.options.qubits
+        if qubits > checks.MAX_QUBITS_PER_DEVICE:
+            raise ValueError(
+                f"A state has 1 to {checks.MAX_QUBITS_PER_DEVICE} qubits, got {qubits}. A readout "
+                "such as `expectation` leaves out the wires that no gate touches."
+            )
+        if self.gates or self.initial is None:
+            needed = math.prod(self.batch) * self.dtype.itemsize << qubits
+            memory.require_beside(self.leaves, needed, "The states")
+        return self.evolution(self.all_wires(), Phases.ALL).states()
+
+    def evolution(self, wires: tuple[int, ...], phases: Phases) -> Evolution:
+        """For the states of these wires, by bit. `phases` says what may be left out."""
+        dtype, given = self.dtype, [] if self.initial is None else [self.initial]
+        if given and not self.gates:
+            return Evolution(None, [jnp.asarray(self.initial, dtype)])
+        real = np.promote_types(self._precision(), np.finfo(dtype).dtype)
+        real = jax.dtypes.canonicalize_dtype(real)
+        with_angles, is_staged = self._with_angles(), self.is_staged
+        angles = _with_checked_matrices(with_angles, self.angles) if is_staged else self.angles
+
+        # Padding lets circuits share compiled code, which a jitted function has for itself.
+        has_no_mesh = devices.have_no_mesh(self.leaves)
+        arranged = columns.arranged(with_angles, angles, pads=has_no_mesh and not is_staged)
+        if has_no_mesh and (not is_staged or devices.is_host(devices.default_device())):
+            inputs = columns.joined_in_pieces(arranged, given, self.batch, real, dtype)
+        else:
+            inputs = varying_alike(*columns.joined(arranged, given, real, dtype))
+        recipe = Recipe(self.gates, arranged.first_of_gate, wires, not given, phases)
+        op = Evolve(recipe, dtype, self.options.invalid, self.options.implementation)
+        return Evolution(op, inputs)
 
 
-def final_states(
-    options: Options, contents: Contents, batch: tuple[int, ...], phases: Phases
-) -> jax.Array:
-    """(*batch, 2**n) states. `phases` says what may be left out."""
-    gates, angles, initial = contents
-    with_angles = [gate for gate in gates if gate.angles_per_place]
-    given = [] if initial is None else [initial]
-    # Integers count as float32, which any other type of angle outranks.
-    typed = [
-        np.zeros((), np.float32) if gate.were_integers else x
-        for gate, x in zip(with_angles, angles, strict=True)
-    ]
-    precision = default_dtype([*typed, *given])
-    dtype = checks.state_dtype(options.dtype, precision, False, "a circuit")
-    if given and not gates:
-        return jnp.asarray(initial, dtype)
-    real = jax.dtypes.canonicalize_dtype(np.promote_types(precision, np.finfo(dtype).dtype))
-
-    leaves = [*angles, *given]
-    memory.require_beside(leaves, math.prod(batch) * dtype.itemsize << options.qubits, "The states")
-    joins_on_host = devices.is_one_cpu_implied(leaves)
-    # Padding lets circuits share compiled code, which a jitted function has for itself.
-    is_staged = any(
-        isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None for x in leaves
-    )
-    arranged = columns.arranged(with_angles, angles, pads=joins_on_host and not is_staged)
-    if joins_on_host:
-        inputs = columns.joined_on_host(arranged, given, batch, real, dtype)
-    else:
-        inputs = varying_alike(*columns.joined(arranged, given, real, dtype))
-    plan = _schedule(gates, arranged.first_of_gate, options.bits, not given, phases)
-    return Evolve(plan, dtype, options.invalid, options.implementation)(*inputs)
+def _is_staged(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
 
 
-@functools.lru_cache(32)
-def _schedule(
-    gates: tuple[Gate, ...],
-    first_columns: Sequence[int],
-    bits: tuple[int, ...],
-    from_zero: bool,
-    phases: Phases,
-) -> Schedule:
-    firsts = iter(first_columns)
-    parts = (
-        part
-        for gate in gates
-        for part in parts_of(gate, next(firsts) if gate.angles_per_place else 0)
-    )
-    return schedule(parts, bits, from_zero, phases)
+def _with_checked_matrices(gates: Sequence[Gate], angles: Sequence[Any]) -> list[Any]:
+    """Those whose values were known have been checked as they were placed."""
+    pairs = list(zip(gates, angles, strict=True))
+    unknown = [x for gate, x in pairs if gate.name == UNITARY and _is_staged(x)]
+    checked = matrices.nan_unless_unitary(unknown)
+    return [checked.get(id(x), x) for x in angles]

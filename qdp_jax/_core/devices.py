@@ -14,22 +14,25 @@ def default_device() -> Any:
     return chosen
 
 
-def is_one_cpu_implied(leaves: Sequence[Any]) -> bool:
-    """Whether the default is a CPU, and nothing speaks of a mesh. The leaves may be tracers."""
-    if default_device().platform != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+def is_host(device: Any) -> bool:
+    return device.platform == "cpu"
+
+
+def have_no_mesh(leaves: Sequence[Any]) -> bool:
+    """Whether nothing speaks of a mesh. The leaves may be tracers."""
+    if not jax.sharding.get_abstract_mesh().empty:
         return False
     return all(jax.typeof(x).sharding.mesh.empty for x in leaves if isinstance(x, jax.Array))
 
 
-def are_on_one_cpu(arrays: Sequence[Any]) -> bool:
-    """Whether an operation on these concrete arrays runs on one CPU device, with no mesh."""
+def sole_device(arrays: Sequence[Any]) -> Any:
+    """The one device on which an operation on these concrete arrays runs, or None with a mesh."""
     if not jax.sharding.get_abstract_mesh().empty:
-        return False
+        return None
     shardings = {x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed}
     if not shardings:
-        return default_device().platform == "cpu"
+        return default_device()
     first: Any = shardings.pop()
     if shardings or not isinstance(first, jax.sharding.SingleDeviceSharding):
-        return False
-    device: Any = next(iter(first.device_set))
-    return device.platform == "cpu"
+        return None
+    return next(iter(first.device_set))

@@ -77,11 +77,21 @@ class RowOp(abc.ABC):
 
     @property
     def compiles_itself(self) -> bool:
-        """Whether the native forms take any batch axes, and keep their own compiled code.
+        """Whether the kernels and native forms keep their own compiled code.
 
-        Outside `jit` they are then called as they are, and the operation is no part of a key.
+        Outside `jit` they are then called as they are, and the operation is no part of a key. The
+        native forms must take any batch axes.
         """
         return False
+
+    def composition(self, *operands: Any) -> Kernel | None:
+        """Other operations that stand in for this one on operands of these types, if any do."""
+        return None
+
+    @property
+    def late_operand(self) -> int | None:
+        """An operand that only the last operation of the `composition` takes."""
+        return None
 
     def for_derivatives(self) -> "RowOp":
         """The operation without shortcuts that hold only for the operands it was given."""
@@ -201,6 +211,13 @@ def _abstract_eval(*operands: Any, op: RowOp) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: RowOp) -> tuple[Any, Any]:
     moved = {k: tangent for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    if composition := op.composition(*map(jax.typeof, primals)):
+
+        def of_moved(*values: jax.Array) -> list[jax.Array]:
+            given = dict(enumerate(primals)) | dict(zip(moved, values, strict=True))
+            return [composition(*given.values())]
+
+        return jax.jvp(of_moved, [primals[k] for k in moved], list(moved.values()))
     derivative = _Derivative(op.for_derivatives(), len(primals), tuple(moved))
     results = _apply(op, *primals)
     kept = results if op.pull_back() else []
@@ -227,6 +244,10 @@ def _batch(
     count = len(op.sums_into)
     if all(dim is None for dim in dims):
         return _apply(op, *operands), [None] * count
+    is_late = all(dim is None or k == op.late_operand for k, dim in enumerate(dims))
+    if is_late and (composition := op.composition(*map(jax.typeof, operands))):
+        # The earlier operations then run just once.
+        return [jax.vmap(composition, tuple(dims))(*operands)], [0]
     folds = not any(op.sums_into) and all(dims[k] is None for k in op.shared)
     fronted = [
         x
@@ -308,6 +329,8 @@ def _form(ctx: Any, op: RowOp, platform: str | None) -> Kernel:
 
 
 def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
+    if composition := op.composition(*ctx.avals_in):
+        return mlir.lower_fun(composition, multiple_results=False)(ctx, *values)
     roles = row_sharding.Roles(op.shared, op.sums_into)
     if ctx.avals_in[0].sharding.mesh.explicit_axes:
         # `shard_map` brings the operation back here, on one device's rows.
@@ -330,18 +353,34 @@ def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:
 
 
 def _evaluate(*operands: jax.Array, op: RowOp) -> list[jax.Array]:
+    if composition := op.composition(*map(jax.typeof, operands)):
+        return [composition(*operands)]
     rows = math.prod(operands[0].shape[:-1])
     results = zip(_listed(op, op.result(*operands)), op.sums_into, strict=True)
     row_bytes = sum(width * np.dtype(t).itemsize for (width, t), into in results if into is None)
     memory.require_beside(operands, rows * row_bytes, "The results")
     # Left on, each of these settings would run the program unjitted, and so come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        is_direct = op.compiles_itself and devices.are_on_one_cpu(operands)
-        native = op.native() if is_direct else None
-        if native is not None and backends.uses_cpu_engine(op.implementation, True):
-            with jax.numpy_dtype_promotion("standard"):
-                return _listed(op, native(*operands))
-        return programs.run(_apply, (op,), *operands)
+        device = devices.sole_device(operands) if op.compiles_itself else None
+        if device is None:
+            return programs.run(_apply, (op,), *operands)
+        return _run_directly(op, device, operands)
+
+
+def _run_directly(op: RowOp, device: Any, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    native, kernel = op.native(), op.kernel()
+    if native and backends.uses_cpu_engine(op.implementation, devices.is_host(device)):
+        with jax.numpy_dtype_promotion("standard"):
+            return _listed(op, native(*operands))
+
+    def on(target: Target | None) -> list[jax.Array]:
+        if target is None or kernel is None:
+            return programs.run(_apply, (op,), *operands)
+        with jax.default_device(device):
+            return _flattened(op, functools.partial(kernel, target), *map(jnp.asarray, operands))
+
+    chosen = backends.device_target(device, op.implementation) if kernel else None
+    return backends.with_fallback(on, chosen, op.implementation)
 
 
 _rowwise_p = Primitive("qdp_rowwise")

@@ -36,10 +36,15 @@ def compiled(
     return jax.jit(bound, donate_argnums=donate)
 
 
-def run(function: Callable[..., Any], static: tuple[Hashable, ...], *arrays: Any) -> Any:
+def run(
+    function: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    *arrays: Any,
+    donate: int | None = None,
+) -> Any:
     """`function(*static, *arrays)`, compiled. The arrays may be in lists."""
     shapes = tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(arrays))
-    return compiled(function, shapes, *static)(*arrays)
+    return compiled(function, shapes, *static, donate=donate)(*arrays)
 
 
 # Programs that only cut, fill or reshape are small and many, and must not push the others out.

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax._core import checks, memory, tracing
+from qdp_jax._core.chunks import checked_limit
 from qdp_jax._core.devices import default_device
 from qdp_jax._core.errors import InvalidRowError
 from qdp_jax._core.programs import compiled
@@ -78,8 +79,6 @@ def compute(
     """The arguments are `fidelity_kernel`'s, and concrete `parameters` for `quantity.finished`."""
     spec = resolve(encoding, num_qubits)
     checks.one_of("invalid", invalid, ("nan", "raise"))
-    if memory_limit is None:
-        memory_limit = memory.capacity(default_device()) // 4
     given = [x] if y is None or y is x else [x, y]
     data = tensors_in.as_aligned_arrays(*given, vector_is_row=False)
     _check_shapes(data, spec)
@@ -88,7 +87,7 @@ def compute(
         quantity,
         checks.optional_qubits(num_qubits),
         None if dtype is None else np.dtype(dtype),
-        checks.whole_number("memory_limit", memory_limit, 1),
+        checked_limit(memory_limit),
         # Looking waits for the device, which rows that are already there are spared.
         invalid == "raise" or any(on_host),
         _device(data),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax._core.chunks import Chunks, filled, too_small
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax._similarity.forms import Form, Observables
 from qdp_jax.pallas_kernels.backend.target import Target
@@ -78,22 +79,14 @@ class Pairwise(RowOp):
         most = self.tile_rows(backward=target is None)
         if (symmetric and len(x) <= most) or self._needs_no_tiles(len(x) + len(y)):
             return self._block(target, x, None if symmetric else y, *constants)
-        (height, tops), (width, lefts) = _cut(len(x), most), _cut(len(y), most)
-        corners = [(i, j) for i in tops for j in lefts if i <= j or not symmetric]
+        down, across = Chunks.of(len(x), most), Chunks.of(len(y), most)
+        corners = [(i, j) for i in down.starts for j in across.starts if i <= j or not symmetric]
 
         def tile(corner: jax.Array) -> jax.Array:
-            rows = jax.lax.dynamic_slice_in_dim(x, corner[0], height)
-            columns = jax.lax.dynamic_slice_in_dim(y, corner[1], width)
+            rows, columns = down.taken(x, corner[0]), across.taken(y, corner[1])
             return self._block(target, rows, columns, *constants)
 
-        if target is None:
-            tile = jax.checkpoint(tile)
-
-        def write(matrix: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
-            return jax.lax.dynamic_update_slice(matrix, tile(corner), tuple(corner)), None
-
-        blank = jnp.zeros((len(x), len(y)), self.form.real)
-        matrix, _ = jax.lax.scan(write, blank, jnp.array(corners, np.int32))
+        matrix = filled(jnp.zeros((len(x), len(y)), self.form.real), corners, tile)
         # No entry is negative. A `where` takes JAX 0.10.2 minutes to compile for some CPUs.
         return jnp.maximum(matrix, matrix.T) if symmetric else matrix
 
@@ -127,23 +120,16 @@ class Readings(RowOp):
 
     def xla(self, *operands: jax.Array) -> jax.Array:
         x, *constants = operands
-        height, tops = _cut(len(x), self.tile_rows())
+        chunks = Chunks.of(len(x), self.tile_rows())
 
-        def tile(top: Any) -> jax.Array:
-            rows = jax.lax.dynamic_slice_in_dim(x, top, height)
-            features, valid = self.form.features(rows, *constants)
+        def tile(corner: Any) -> jax.Array:
+            features, valid = self.form.features(chunks.taken(x, corner[0]), *constants)
             return jnp.where(valid, self.form.readings(features, self.observables), jnp.nan)
 
-        if len(tops) == 1:
-            return tile(0)
-
-        def write(result: jax.Array, top: jax.Array) -> tuple[jax.Array, None]:
-            return jax.lax.dynamic_update_slice_in_dim(
-                result, jax.checkpoint(tile)(top), top, 0
-            ), None
-
-        blank = jnp.zeros((len(x), self.result()[0]), self.form.real)
-        return jax.lax.scan(write, blank, jnp.array(tops, np.int32))[0]
+        corners = [(start, 0) for start in chunks.starts]
+        if len(corners) == 1:
+            return tile(corners[0])
+        return filled(jnp.zeros((len(x), self.result()[0]), self.form.real), corners, tile)
 
 
 def _marked(features: jax.Array, valid: jax.Array) -> jax.Array:
@@ -151,15 +137,4 @@ def _marked(features: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def _too_small(what: str, form: Form, values: int, limit: int) -> MemoryError:
-    return MemoryError(
-        f"{what} {form.qubits}-qubit states needs {values * form.real.itemsize:,} bytes, and "
-        f"`memory_limit`, or else the free memory, allows {limit:,}. Raise it, or use fewer qubits."
-    )
-
-
-def _cut(rows: int, most: int) -> tuple[int, list[int]]:
-    """Equal tiles that cover the rows, and where they start. The last may overlap its neighbour."""
-    size = -(-rows // -(-rows // most))
-    if size < rows and (aligned := size + -size % 8) <= min(most, rows):
-        size = aligned
-    return size, [*range(0, rows - size, size), rows - size]
+    return too_small(f"{what} {form.qubits}-qubit states", values * form.real.itemsize, limit)

@@ -34,6 +34,26 @@ def layered_calls(seed, qubits, rows, layers, real=np.float32):
     return calls
 
 
+def random_unitaries(rng, *shape):
+    """(*batch, side, side), for the shape (*batch, side)."""
+    return np.linalg.qr(rng.normal(size=(*shape, 2 * shape[-1])).view(complex))[0]
+
+
+def with_matrices(seed, qubits, rows, count, dtype=np.complex64, most_wires=5):
+    """Matrices of all sizes, shared or not and with any controls, among other gates."""
+    rng, calls = np.random.default_rng(seed), []
+    for number in range(count):
+        size = 1 + number % min(qubits, most_wires)
+        wires = rng.permutation(qubits).tolist()
+        controls = wires[size : size + rng.choice([0, 0, 1, 2, qubits])]
+        matrix = random_unitaries(rng, *(rows,) * rng.integers(2), 1 << size).astype(dtype)
+        calls.append(("unitary", (wires[:size], controls), matrix))
+        calls += random_calls(rng, qubits, rows, rng.choice([0, 0, 2]), np.finfo(dtype).dtype)
+        if qubits > 1:
+            calls.append(("cx", [tuple(rng.permutation(qubits)[:2].tolist())], None))
+    return calls
+
+
 def angles_of(calls):
     return [angles for _, _, angles in calls]
 
@@ -45,6 +65,9 @@ def with_angles(calls, angles):
 def circuit_of(qubits, calls, **options):
     circuit = qdp_jax.Circuit(qubits, **options)
     for name, places, angles in calls:
+        if name == "unitary":
+            circuit = circuit.unitary(angles, places[0], controls=places[1])
+            continue
         if name not in METHODS:
             text = " ".join(f"{letter}{wire}" for letter, wire in zip(name, *places, strict=True))
             circuit = circuit.pauli_rotation(angles[..., 0], text)

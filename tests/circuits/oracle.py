@@ -1,7 +1,7 @@
 """Circuits gate by gate in NumPy, from the gates' matrices. It shares no code with the library.
 
 A circuit is a list of calls, (method, wires of each gate, angles or None). For a Pauli rotation
-the method is its letters.
+the method is its letters. A matrix gate is ("unitary", (wires, controls), matrix).
 """
 
 import functools
@@ -29,6 +29,12 @@ def controlled(matrix):
     return np.kron(np.diag([1, 0]), np.eye(len(matrix))) + np.kron(np.diag([0, 1]), matrix)
 
 
+def excitation(size, first, second, angle):
+    matrix = np.eye(size)
+    matrix[np.ix_([first, second], [first, second])] = rotation("Y", angle).real
+    return matrix
+
+
 FIXED = {
     "h": np.array([[1, 1], [1, -1]]) / np.sqrt(2),
     "x": PAULIS["X"],
@@ -48,6 +54,8 @@ ROTATIONS = {
     **{f"cr{p.lower()}": lambda a, p=p: controlled(rotation(p, a)) for p in "XYZ"},
     "p": lambda a: np.diag([1, np.exp(1j * a)]),
     "cp": lambda a: np.diag([1, 1, 1, np.exp(1j * a)]),
+    "single_excitation": functools.partial(excitation, 4, 0b01, 0b10),
+    "double_excitation": functools.partial(excitation, 16, 0b0011, 0b1100),
     "rot": lambda a: rotation("Z", a[2]) @ rotation("Y", a[1]) @ rotation("Z", a[0]),
 }
 
@@ -71,12 +79,26 @@ def applied(matrix, state, wires, order="little"):
     return np.moveaxis(tensor, range(count), axes).ravel()
 
 
+def with_matrix(matrix, state, wires, controls, order):
+    """As `Circuit.unitary` numbers the matrix's bits."""
+    qubits, index = state.size.bit_length() - 1, np.arange(state.size)
+    result = applied(matrix, state, wires[::-1] if order == "little" else wires, order)
+    for wire in controls:
+        bit = wire if order == "little" else qubits - 1 - wire
+        result = np.where(index >> bit & 1, result, state)
+    return result
+
+
 def states(qubits, calls, rows, initial=None, order="little"):
     """(rows, 2**qubits). Angles are (gates,) or (rows, gates), and then 3 for "rot"."""
     start = np.eye(1, 1 << qubits) if initial is None else initial
     results = []
     for row, state in enumerate(np.broadcast_to(start, (rows, 1 << qubits)).astype(complex)):
         for name, places, angles in calls:
+            if name == "unitary":
+                matrix = angles[row] if np.ndim(angles) > 2 else angles
+                state = with_matrix(matrix, state, *places, order)
+                continue
             if angles is not None:
                 angles = np.asarray(angles, float)
                 angles = angles[row] if angles.ndim > 1 + (name == "rot") else angles

@@ -42,11 +42,11 @@ def test_each_gate_has_its_matrix(implementation):
     calls = []
     for name in METHODS:
         angles = np.float32([[0.3, -1.1, 2.5]] if name == "rot" else [-0.7])
-        places = [(2, 0, 1)[: oracle.wire_count(name)]]
+        places = [(2, 0, 3, 1)[: oracle.wire_count(name)]]
         calls.append((name, places, None if name in oracle.FIXED else angles))
     for chosen in [calls, *([call] for call in calls if implementation == "native")]:
-        actual = circuit_of(3, chosen, initial=np.eye(8), implementation=implementation).state()
-        assert_states_close(actual, oracle.states(3, chosen, 8, np.eye(8)), 2e-6)
+        actual = circuit_of(4, chosen, initial=np.eye(16), implementation=implementation).state()
+        assert_states_close(actual, oracle.states(4, chosen, 16, np.eye(16)), 2e-6)
 
 
 @functools.cache
@@ -72,6 +72,13 @@ def test_random_circuits(qubits, implementation):
     actual = circuit_of(qubits, calls, implementation=implementation, **options).state()
     assert actual.dtype == np.complex64
     assert_states_close(actual, expected)
+
+
+@sizes(interpret=[6, 13], pallas=[5, 9, 12, 14, 17, 22])
+def test_the_tables_that_are_fitted_under_jit(qubits, implementation):
+    calls, options, expected = random_case(qubits, np.float32)
+    circuit = circuit_of(qubits, calls, implementation=implementation, **options)
+    assert_states_close(jax.jit(Circuit.state)(circuit), expected)
 
 
 @sizes(native=[1, 2, 4, 7, 9, 13], xla=[4], interpret=[11, 17], pallas=[2, 7, 9, 13, 19])

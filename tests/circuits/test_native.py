@@ -205,11 +205,14 @@ def test_random_shapes(seed, implementation):
 
 
 def valid_operands():
-    plan = schedule(parts_of(Gate("rot", ((0,), (2,))), 1), range(3), False, Phases.ALL)
+    matrix = Gate("unitary", ((1, 0),), control_values=(True,))
+    parts = [*parts_of(Gate("rot", ((0,), (2,))), 1), *parts_of(matrix, 4)]
+    parts += parts_of(Gate("single_excitation", ((0, 2),)), 1, rotates_directly=True)
+    plan = schedule(parts, range(3), False, Phases.ALL)
     packed = native.NativeEngine()._packed(
         plan, plan.sources, np.nan, Wanted(True, True, True), True
     )
-    return packed, np.ones((2, 1), "f"), np.ones(3, "f"), random_states(0, 2, 3)
+    return packed, np.ones((2, 1), "f"), np.float32([1, 1, 1, 0, 0, 1, 0, 1, 0, 0, 0]), random_states(0, 2, 3)
 
 
 def changed(packed, position, value):
@@ -218,10 +221,24 @@ def changed(packed, position, value):
     return packed
 
 
-FIRST_IMAGE, FIRST_TERM = 5, 35
+def in_gate(position, value):
+    """Changes a field of the first direct gate."""
+    return lambda p, *rest: (changed(p, FIRST_TERM + 5 * p[TERM_COUNT] + position, value), *rest)
+
+
+TERM_COUNT, FIRST_IMAGE, FIRST_TERM = 5, 7, 37
 MALFORMED = {
-    "an int32 vector": lambda p, *rest: (p[:-1], *rest),
-    "is an int32": lambda p, *rest: (p[:7], *rest),
+    "shorter than": lambda p, *rest: (p[:7], *rest),
+    "is shorter than": lambda p, *rest: (p[: FIRST_TERM + 7], *rest),
+    "gates must be sorted": in_gate(0, 99),
+    "gate's column": in_gate(1, 5),
+    "controls are out": in_gate(4, 2),
+    "targets or controls": in_gate(5, 6),
+    "or controls are": in_gate(6, 3),
+    "gate's mask": in_gate(7, 8),
+    "must flip": in_gate(7, 0),
+    "own bit alone": in_gate(8, 0),
+    "must be floats": lambda p, own, shared, x: (p, own.astype("u4"), shared.astype("u4"), x),
     "a schedule is": lambda p, *rest: (p.astype("f"), *rest),
     "a permutation": lambda p, *rest: (changed(p, FIRST_IMAGE, 8), *rest),
     "must be a permutation": lambda p, *rest: (changed(p, FIRST_IMAGE, 2), *rest),
@@ -229,7 +246,7 @@ MALFORMED = {
     "be sorted by step": lambda p, *rest: (changed(p, FIRST_TERM, -1), *rest),
     "mask is out": lambda p, *rest: (changed(p, FIRST_TERM + 1, 8), *rest),
     "mask is out of": lambda p, *rest: (changed(p, FIRST_TERM + 1, -1), *rest),
-    "column is out": lambda p, *rest: (changed(p, FIRST_TERM + 2, 4), *rest),
+    "column is out": lambda p, *rest: (changed(p, FIRST_TERM + 2, 12), *rest),
     "column is out of": lambda p, *rest: (changed(p, FIRST_TERM + 2, -1), *rest),
     "a row for each": lambda p, own, *rest: (p, own[:1], *rest),
     "one type": lambda p, own, *rest: (p, own.astype("u4"), *rest),
@@ -267,7 +284,7 @@ def test_a_damaged_schedule_is_an_error_or_another_circuit(seed, implementation)
     packed, own, shared, states = valid_operands()
     rng = np.random.default_rng(seed)
     values = rng.choice([0, 1, 3, 7, -1, 2**31 - 1, -(2**31)], 2)
-    packed = changed(packed, rng.integers(FIRST_IMAGE + 30, FIRST_TERM + 40, 2), values)
+    packed = changed(packed, rng.integers(FIRST_TERM, FIRST_TERM + 5 * packed[TERM_COUNT] + 20, 2), values)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (states, states, own, shared)]
     try:
         of_initial, *_ = call_now("pull_back", results, packed, own, shared, states, states)

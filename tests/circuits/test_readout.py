@@ -77,18 +77,20 @@ def test_samples_follow_the_probabilities():
 def test_an_outcome_of_vanishing_probability_is_never_drawn(monkeypatch):
     """Its probability is 2e-15. The draws are the least and the greatest that 23 bits can be."""
     for word in 1 << 8, 0xFFFFFFFF:
-        monkeypatch.setattr(jax.random, "bits", lambda _, shape, t, w=word: jnp.full(shape, w, t))
+        words = jnp.full((1, 3, 2), word, np.uint32)
+        monkeypatch.setattr(outcomes, "_random_words", lambda *_, words=words: words)
         for angle, expected in (np.pi, 15), (1e-7, 0):
             weights = qdp_jax.probabilities(Circuit(4).ry(angle))
             assert weights[expected ^ 1] > 0
-            assert outcomes.drawn(3, jax.random.key(0), weights).tolist() == [expected] * 3
+            drawn = outcomes._Draws((0, 1, 2, 3), 3).xla(weights[None], jnp.zeros((1, 2), "u4"))
+            assert drawn.tolist() == [[expected] * 3]
 
 
 @pytest.mark.parametrize(
     "call",
     [
         lambda: Circuit(30).ry(np.zeros((1000, 30))).state(),
-        lambda: qdp_jax.expectation(Circuit(30).ry(np.zeros((1000, 30))), "Z0"),
+        lambda: qdp_jax.probabilities(Circuit(30).ry(np.zeros((1000, 30)))),
         lambda: jax.grad(lambda x: Circuit(30).ry(x).state().real.sum())(jnp.zeros((1000, 30))),
         lambda: jax.vmap(lambda x: Circuit(30).ry(x).state())(jnp.zeros((1000, 30))),
         lambda: Circuit(2).rx(np.zeros((10**6, 1)), 0).rx(np.zeros(10**6), 1).state(),
@@ -98,6 +100,38 @@ def test_an_outcome_of_vanishing_probability_is_never_drawn(monkeypatch):
 def test_what_cannot_fit_is_refused_before_it_is_made(call):
     with pytest.raises(MemoryError, match=r"need [\d,]+ bytes"):
         call()
+
+
+@each_order
+def test_wires_that_no_gate_touches_are_left_out(order):
+    wires, calls = [3, 60, 61, 126], random_calls(1, 4, 2)
+    spread = [(name, [[wires[k] for k in p] for p in places], x) for name, places, x in calls]
+    circuit, states = circuit_of(127, spread, order=order), oracle.states(4, calls, 2, order=order)
+    xy, z = oracle.expectations(states, ["X0 Y3", "Z1"], order).T
+    actual = qdp_jax.expectation(circuit, ["X3 Z5 Y126", "Z60 Y100", {"X0": 2, "Z60": 3}, "Z99"])
+    np.testing.assert_allclose(actual, np.stack([xy, 0 * z, 3 * z, z**0], 1), atol=5e-6)
+    np.testing.assert_allclose(qdp_jax.bloch_vectors(circuit)[:, 7], [[0, 0, 1]] * 2, atol=5e-6)
+
+    # Either way, wire 60 is the highest or the lowest of three bits.
+    set_bit = 4 if order == "little" else 1
+    expected = np.zeros((2, 8))
+    expected[:, 0], expected[:, set_bit] = (1 + z) / 2, (1 - z) / 2
+    np.testing.assert_allclose(qdp_jax.probabilities(circuit, [9, 8, 60]), expected, atol=5e-6)
+    drawn = np.asarray(qdp_jax.sample(jax.random.key(0), circuit, 4000, [9, 8, 60]))
+    assert set(drawn.ravel()) == {0, set_bit}
+    np.testing.assert_allclose(np.mean(drawn == 0, 1), expected[:, 0], atol=0.035)
+
+
+def test_the_limits_of_a_wide_circuit():
+    with pytest.raises(ValueError, match="A state has 1 to 30 qubits, got 127"):
+        Circuit(127).h(0).state()
+    with pytest.raises(ValueError, match="touch at most 30 wires, got 127"):
+        qdp_jax.expectation(Circuit(127).h(), "Z0")
+    with pytest.raises(ValueError, match="Name the `wires`"):
+        qdp_jax.sample(jax.random.key(0), Circuit(127).h(0), 1)
+    invalid = Circuit(127).rx(np.nan, 0)
+    assert np.isnan(qdp_jax.expectation(invalid, ["X5", "Z5"])).all()
+    assert np.isnan(qdp_jax.probabilities(invalid, [5, 0])).all()
 
 
 def test_rows_are_sampled_apart():

@@ -17,7 +17,7 @@ from tests.circuits import oracle
 from tests.circuits.common import layered_calls, random_calls, random_states
 
 
-def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little"):
+def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little", directly=False):
     """The schedule for one row, and the angles that its columns number."""
     parts, values = [], []
     for name, places, angles in calls:
@@ -25,8 +25,8 @@ def scheduled(qubits, calls, from_zero=True, phases=Phases.ALL, order="little"):
             gate = Gate(name, tuple(places), has_gate_axis=True)
         else:
             gate = Gate(PAULI_ROTATION, tuple(places), name)
-        parts += parts_of(gate, len(values))
-        values += [] if angles is None else [*np.ravel(angles)]
+        parts += parts_of(gate, len(values), directly)
+        values += [] if angles is None else [*np.ravel(angles) / gate.divisor]
     bits = range(qubits)[:: 1 if order == "little" else -1]
     return schedule(parts, bits, from_zero, phases), [*values, 0.0]
 
@@ -48,7 +48,19 @@ def run(plan, angles, initial=None):
             state = state * np.exp(
                 1j * signs * (multiple * angles[column] / 4 + constant * np.pi / 8)
             )
+        for gate in plan.direct_gates:
+            state = rotated(gate, angles, state) if gate.step == number else state
     return state
+
+
+def rotated(gate, angles, state):
+    index, (flip,), (read,) = np.arange(len(state)), gate.flips, gate.reads
+    phase = gate.multiple * angles[gate.column] / 4
+    factors = (-1.0) ** np.bitwise_count(index & read) * (1 if (read & flip).bit_count() % 2 else 1j)
+    result = np.cos(phase) * state + np.sin(phase) * factors * state[index ^ flip]
+    for k, mask in enumerate(gate.controls):
+        result = np.where(np.bitwise_count(index & mask) % 2 == gate.values >> k & 1, result, state)
+    return result
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -58,7 +70,7 @@ def test_random_circuits(seed):
     for initial in (None, random_states(seed, 1, qubits, complex)[0]):
         (expected,) = oracle.states(qubits, calls, 1, initial, order)
         exact, relative, sizes = (
-            run(*scheduled(qubits, calls, initial is None, phases, order), initial)
+            run(*scheduled(qubits, calls, initial is None, phases, order, seed % 2), initial)
             for phases in (Phases.ALL, Phases.RELATIVE, Phases.NONE)
         )
         np.testing.assert_allclose(exact, expected, atol=1e-12)
@@ -69,6 +81,20 @@ def test_random_circuits(seed):
 def test_a_layer_of_rotations_and_cnots_is_two_steps():
     counts = [scheduled(6, layered_calls(0, 6, 1, layers))[0].steps for layers in (1, 2, 10)]
     assert counts == [5, 7, 23]
+
+
+def test_an_excitation_or_a_mixed_rotation_is_one_direct_gate():
+    calls = [("double_excitation", [(0, 1, 2, 3)], [1]), ("single_excitation", [(1, 4)], [1])]
+    plan, _ = scheduled(5, [*calls, ("XYZY", [(0, 1, 2, 4)], [1])], directly=True)
+    assert (len(plan.direct_gates), plan.terms.mask.size) == (3, 0)
+
+
+def test_matrices_on_separate_wires_stand_together():
+    circuit = Circuit(6)
+    for wire in 0, 2, 4:
+        circuit = circuit.unitary(np.eye(4), (wire, wire + 1)).ry(0.1, [wire, wire + 1])
+    plan = circuit._contents().evolution(tuple(range(6)), Phases.ALL).op.recipe.schedule(False)
+    assert ([gate.step for gate in plan.direct_gates], plan.steps) == ([0, 0, 0], 5)
 
 
 def test_cnots_make_no_step_and_constants_cancel():

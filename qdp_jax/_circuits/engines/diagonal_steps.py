@@ -1,12 +1,12 @@
 """What the GPU's engine and the plain one share.
 
 Both make a step of X products diagonal by a Hadamard transform of every qubit. So for them a
-circuit is a chain of phases, with a transform between each two.
+circuit is a chain of phases, with a transform between each two, and perhaps some matrices.
 """
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,25 @@ import numpy as np
 from qdp_jax._arithmetic.turns import narrowed, to_turns
 from qdp_jax._circuits.engines.interface import Cotangents, Inputs, Wanted
 from qdp_jax._circuits.permutation import linearly_indexed
-from qdp_jax._circuits.schedule import Schedule, Terms
+from qdp_jax._circuits.schedule import DirectGate, Schedule, Terms
+
+
+class Step(NamedTuple):
+    terms: Terms
+    matrices: Sequence[DirectGate]
 
 
 def starts_uniform(schedule: Schedule) -> bool:
     """Whether the first step is left out. From |0⟩ it is empty, and its transform is known."""
-    return schedule.from_zero and schedule.steps > 1
+    has_early_matrix = schedule.direct_gates and schedule.direct_gates[0].step == 0
+    return schedule.from_zero and schedule.steps > 1 and not has_early_matrix
 
 
-def steps_of(schedule: Schedule) -> list[Terms]:
-    steps = schedule.by_step()
+def steps_of(schedule: Schedule) -> list[Step]:
+    matrices: list[list[DirectGate]] = [[] for _ in range(schedule.steps)]
+    for gate in schedule.direct_gates:
+        matrices[gate.step].append(gate)
+    steps = list(map(Step, schedule.by_step(), matrices))
     return steps[1:] if starts_uniform(schedule) else steps
 
 
@@ -37,12 +46,12 @@ def start(schedule: Schedule, inputs: Inputs, dtype: np.dtype) -> jax.Array:
     return (jax.lax.broadcasted_iota(jnp.int32, shape, 1) == 0).astype(dtype)
 
 
-def to_undo(steps: Sequence[Terms], wanted: Wanted, own_columns: int) -> list[Terms]:
-    """The steps from the last to the first that a wanted cotangent depends on."""
-    for number, step in enumerate(steps):
-        is_wanted = np.where(step.column < own_columns, wanted.own, wanted.shared)
-        if wanted.initial or (is_wanted & (step.multiple != 0)).any():
-            return list(reversed(steps[number:]))
+def to_undo(steps: Sequence[Step], wanted: Wanted, own_columns: int) -> Sequence[Step]:
+    """The steps from the first that a wanted cotangent depends on."""
+    for number, (terms, matrices) in enumerate(steps):
+        columns = np.array([*terms.column[terms.multiple != 0], *(x.column for x in matrices)])
+        if wanted.initial or np.where(columns < own_columns, wanted.own, wanted.shared).any():
+            return steps[number:]
     return []
 
 
@@ -89,6 +98,15 @@ def zero_totals(inputs: Inputs, wanted: Wanted) -> dict[int, jax.Array]:
     if wanted.shared:
         totals[inputs.own.shape[1]] = jnp.zeros_like(jnp.atleast_2d(inputs.shared))
     return totals
+
+
+def added_totals(
+    totals: dict[int, jax.Array], of_own: jax.Array, of_shared: jax.Array
+) -> dict[int, jax.Array]:
+    return {
+        first: total + (of_own if first == 0 else jnp.atleast_2d(of_shared))
+        for first, total in totals.items()
+    }
 
 
 def as_cotangents(

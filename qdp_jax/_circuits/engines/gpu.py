@@ -1,28 +1,40 @@
-"""The engine for GPUs: packs a schedule into the tables that the Pallas kernels read."""
+"""The engine for GPUs: packs a schedule into the tables that the Pallas kernels read.
+
+Under `jit` the tables are fitted to the circuit. Outside it they are operands of one shape, and each
+launch is a program of its own, so that a new circuit compiles nothing.
+"""
 
 import dataclasses
-import functools
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.engines import diagonal_steps
+from qdp_jax._circuits.engines import diagonal_steps, gpu_matrices, gpu_paulis
+from qdp_jax._circuits.engines.diagonal_steps import Step
 from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
-from qdp_jax._circuits.engines.pauli_groups import Groups
 from qdp_jax._circuits.observables import Pauli
-from qdp_jax._circuits.schedule import Schedule, Terms
+from qdp_jax._circuits.schedule import DirectGate, Schedule, Terms
+from qdp_jax._core import programs
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.circuit import pauli_kernels, steps
-from qdp_jax.pallas_kernels.circuit.launches import in_turn
+from qdp_jax.pallas_kernels.circuit import launches, steps
 from qdp_jax.pallas_kernels.circuit.step_kernel import StepKernel
+from qdp_jax.pallas_kernels.circuit.visit import RowInputs
 
-# A launch keeps its sums for each tile until it ends, so it takes only this many products.
-_PAULIS_PER_LAUNCH = 256
 _LONGEST_SUM, _FEW_SUMS = 256, 512
+# Between matrices, this many steps or fewer take tables of one shape under `jit` too.
+_MOST_UNIFORM_STEPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stretch:
+    """Steps with a transform between each two, and the matrices that follow them."""
+
+    steps: list[Terms]
+    matrices: Sequence[DirectGate]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,26 +42,35 @@ class GpuEngine(Engine):
     target: Target
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
-        valid = [diagonal_steps.finite_rows(x) for x in (inputs.own, inputs.shared)]
-        kernel = self._kernel(schedule, inputs, dtype, valid, fill)
+        kernel = StepKernel(schedule.qubits, dtype, bool(np.isnan(fill)), self.target)
+        is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
+        rows = programs.run(_row_inputs, (dtype,), Inputs(*angles))
         starts_uniform = diagonal_steps.starts_uniform(schedule)
-        entries = _entries(_balanced(schedule))
-        tables = steps.tables_for(
-            entries, kernel.tiles, kernel.most_slots, loads=not starts_uniform
-        )
         if starts_uniform:
             # The first launch makes the uniform state itself.
             states = jax.lax.empty((len(inputs.own), 1 << schedule.qubits), dtype)
         else:
             states = diagonal_steps.start(schedule, inputs, dtype)
-        if not tables:
-            return jnp.where(valid[0] & valid[1], states, complex(fill, fill))
+        if is_eager and states is inputs.initial:
+            states = jnp.copy(states)
 
         def launch(tiles: Sequence[int], tables: Sequence[Any], states: jax.Array) -> jax.Array:
-            (states,), _ = kernel.launch(tiles, tables, [states])
-            return states
+            return _in_place(is_eager, _apply, (kernel, tiles), states, tables, rows)
 
-        return in_turn(kernel.launches(tables, is_backward=False), launch, states)
+        stretches = _stretches(diagonal_steps.steps_of(schedule))
+        for stretch in stretches:
+            is_first = stretch is stretches[0]
+            is_uniform = is_eager or _is_short(stretch, schedule)
+            loads = not (is_first and starts_uniform)
+            listed = _launches(kernel, stretch.steps, is_uniform, loads=loads)
+            if is_first and not listed:
+                states = programs.run(_masked, (kernel.fills_with_nan,), rows, states)
+            states = launches.in_turn(listed, launch, states)
+            loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
+            for differ_by_row, loop in loops:
+                static = self.target, differ_by_row
+                states = _in_place(is_eager, gpu_matrices.apply, static, states, loop, angles)
+        return states
 
     def pull_back(
         self,
@@ -60,61 +81,112 @@ class GpuEngine(Engine):
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
-        valid = [diagonal_steps.counted_rows(inputs), diagonal_steps.finite_rows(inputs.shared)]
-        kernel = self._kernel(schedule, inputs, states.dtype, valid, 0)
-        undone = diagonal_steps.to_undo(_balanced(schedule), wanted, inputs.own.shape[1])
-        tables = steps.tables_for(
-            _entries(undone), kernel.tiles, kernel.most_slots, stores=wanted.initial
-        )
-        if not tables:
-            cotangents = jnp.where(valid[0] & valid[1], cotangents, 0)
+        kernel = StepKernel(schedule.qubits, states.dtype, False, self.target)
+        is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
+        rows = programs.run(_row_inputs, (states.dtype,), inputs)
 
         def launch(tiles: Sequence[int], tables: Sequence[Any], carry: Any) -> Any:
-            pair, totals = carry
-            pair, sums = kernel.launch(tiles, tables, pair)
-            for table, each in zip(tables, sums, strict=True):
-                totals = {first: _added(x, first, each, table) for first, x in totals.items()}
-            return pair, totals
+            return _in_place(is_eager, _undo, (kernel, tiles), carry, tables, rows)
 
-        carry = [states, cotangents], diagonal_steps.zero_totals(inputs, wanted)
-        (_, cotangents), totals = in_turn(kernel.launches(tables, is_backward=True), launch, carry)
-        return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, cotangents)
+        every_step = diagonal_steps.steps_of(schedule)
+        stretches = _stretches(diagonal_steps.to_undo(every_step, wanted, inputs.own.shape[1]))
+        pair, totals = [states, cotangents], diagonal_steps.zero_totals(inputs, wanted)
+        for stretch in reversed(stretches):
+            is_uniform = is_eager or _is_short(stretch, schedule)
+            stores = wanted.initial or stretch is not stretches[0]
+            listed = _launches(kernel, stretch.steps[::-1], is_uniform, stores=stores)
+            # Only the steps' kernel leaves invalid rows out. This is also the copy to work in.
+            if stretch is stretches[-1] and (is_eager or stretch.matrices or not listed):
+                pair = [programs.run(_masked, (False,), rows, x) for x in pair]
+            loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
+            for differ_by_row, loop in reversed(list(loops)):
+                static = self.target, differ_by_row
+                pair, totals = _in_place(
+                    is_eager, gpu_matrices.undo, static, (pair, totals), loop, angles
+                )
+            pair, totals = launches.in_turn(listed, launch, (pair, totals))
+        return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, pair[1])
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
-        launches, values = _launches(paulis), []
-        for _, groups in launches:
-            sums = pauli_kernels.pauli_sums(states, _table(groups), self.target)
-            values.append(groups.expectations(sums))
-        order = np.concatenate([numbers for numbers, _ in launches])
-        return _columns(jnp.concatenate(values, 1), np.argsort(order))
+        return programs.run(gpu_paulis.expectations, (self.target, tuple(paulis)), states)
 
     def pull_back_expectations(
         self, paulis: Sequence[Pauli], states: jax.Array, cotangents: jax.Array
     ) -> jax.Array:
-        shares = (
-            pauli_kernels.pauli_cotangents(
-                states, groups.weights(_columns(cotangents, numbers)), _table(groups), self.target
-            )
-            for numbers, groups in _launches(paulis)
-        )
-        return functools.reduce(jnp.add, shares)
-
-    def _kernel(
-        self,
-        schedule: Schedule,
-        inputs: Inputs,
-        dtype: np.dtype,
-        valid: Sequence[jax.Array],
-        fill: float,
-    ) -> StepKernel:
-        quarters = [diagonal_steps.quarter_turns(x, dtype) for x in (inputs.own, inputs.shared)]
-        flags = [each.astype(np.int8) for each in valid]
-        return StepKernel(schedule.qubits, dtype, quarters, flags, fill, self.target)
+        static = self.target, tuple(paulis)
+        return programs.run(gpu_paulis.pull_back, static, states, cotangents)
 
 
-def _balanced(schedule: Schedule) -> list[Terms]:
+def _is_eager(inputs: Inputs) -> bool:
+    return not isinstance(inputs.own, jax.core.Tracer)
+
+
+def _is_short(stretch: _Stretch, schedule: Schedule) -> bool:
+    return bool(schedule.direct_gates) and len(stretch.steps) <= _MOST_UNIFORM_STEPS
+
+
+def _in_place(
+    is_eager: bool, function: Callable[..., Any], static: tuple[Hashable, ...], *arrays: Any
+) -> Any:
+    """`function(*static, *arrays)`, which may overwrite the first of the arrays."""
+    if is_eager:
+        return programs.run(function, static, *arrays, donate=0)
+    return function(*static, *arrays)
+
+
+def _row_inputs(dtype: np.dtype, inputs: Inputs) -> RowInputs:
+    quarters = [diagonal_steps.quarter_turns(x, dtype) for x in (inputs.own, inputs.shared)]
+    valid = [diagonal_steps.counted_rows(inputs), diagonal_steps.finite_rows(inputs.shared)]
+    return RowInputs(*quarters, *(flags.astype(np.int8) for flags in valid))
+
+
+def _masked(fills_with_nan: bool, rows: RowInputs, states: jax.Array) -> jax.Array:
+    fill = np.nan if fills_with_nan else 0
+    return jnp.where((rows.own_valid & rows.shared_valid) != 0, states, complex(fill, fill))
+
+
+def _apply(
+    kernel: StepKernel, tiles: Sequence[int], states: jax.Array, tables: Any, rows: RowInputs
+) -> jax.Array:
+    (states,), _ = kernel.launch(tiles, tables, rows, [states])
+    return states
+
+
+def _undo(
+    kernel: StepKernel, tiles: Sequence[int], carry: Any, tables: Any, rows: RowInputs
+) -> Any:
+    pair, totals = carry
+    pair, sums = kernel.launch(tiles, tables, rows, pair)
+    for table, each in zip(tables, sums, strict=True):
+        totals = {first: _added(x, first, each, table) for first, x in totals.items()}
+    return pair, totals
+
+
+def _stretches(listed: Sequence[Step]) -> list[_Stretch]:
+    stretches, current = [], []
+    for terms, matrices in listed:
+        current.append(terms)
+        if matrices:
+            stretches.append(_Stretch(_balanced(current), matrices))
+            # The next step still needs its transform.
+            current = [Terms.of([])]
+    if listed and not listed[-1].matrices:
+        stretches.append(_Stretch(_balanced(current), ()))
+    return stretches
+
+
+def _launches(
+    kernel: StepKernel, listed: Sequence[Terms], is_uniform: bool, **ends: bool
+) -> list[launches.Launches]:
+    entries = _entries(listed)
+    if is_uniform:
+        return launches.one_for_each_visit(steps.uniform_tables(entries, kernel.tiles, **ends))
+    return kernel.launches(steps.tables_for(entries, kernel.tiles, kernel.most_slots, **ends))
+
+
+def _balanced(given: Sequence[Terms]) -> list[Terms]:
     """The steps, with each global phase in the shortest one, where it is least likely to cost."""
-    *earlier, last = [np.stack(step, 1).tolist() for step in diagonal_steps.steps_of(schedule)]
+    *earlier, last = [np.stack(step, 1).tolist() for step in given]
     global_phases = [term for term in last if not Terms(*term).mask]
     listed = [*earlier, last[: len(last) - len(global_phases)]]
     sizes = sorted((len(step), number) for number, step in enumerate(listed))
@@ -149,21 +221,3 @@ def _summed(parts: jax.Array) -> jax.Array:
         parts = jnp.pad(parts, [(0, 0), (0, -length % _LONGEST_SUM), (0, 0)])
         parts = jax.lax.optimization_barrier(parts.reshape(count, -1, _LONGEST_SUM, width).sum(2))
     return parts.sum(1)
-
-
-def _launches(paulis: Sequence[Pauli]) -> list[tuple[np.ndarray, Groups]]:
-    """The numbers of each launch's products, and their groups. Like products share a launch."""
-    order = np.array(sorted(range(len(paulis)), key=paulis.__getitem__))
-    runs = np.split(order, range(_PAULIS_PER_LAUNCH, len(order), _PAULIS_PER_LAUNCH))
-    return [(run, Groups.of([paulis[k] for k in run.tolist()], steps.best_width)) for run in runs]
-
-
-def _table(groups: Groups) -> np.ndarray:
-    """The table that `pauli_kernels` describes."""
-    rest = np.zeros_like(groups.z_masks)
-    rest[:, 0], rest[:, 1] = groups.flips, groups.is_odd
-    return np.concatenate([groups.z_masks, rest], 1)
-
-
-def _columns(values: jax.Array, numbers: np.ndarray) -> jax.Array:
-    return values if np.array_equal(numbers, range(values.shape[1])) else values[:, numbers]

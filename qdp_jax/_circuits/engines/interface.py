@@ -15,7 +15,7 @@ class Inputs(NamedTuple):
     """What a schedule reads.
 
     Attributes:
-        own: Each row's own angles, (rows, R).
+        own: Each row's own angles, (rows, R). The entries of matrices count as angles.
         shared: The other angles, (S,). If `vmap` maps over them they are (rows, S).
         initial: The initial states, (rows, 2**n), unless the schedule starts from |0⟩.
     """
@@ -42,6 +42,9 @@ class Cotangents(NamedTuple):
 
 
 class Engine(abc.ABC):
+    # Whether its schedules have rotations among their direct gates, or only matrices.
+    rotates_directly = False
+
     @abc.abstractmethod
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
         """The final states. A row with an angle that is not finite is all `fill`, 0 or NaN."""

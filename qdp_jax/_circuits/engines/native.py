@@ -17,7 +17,7 @@ from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule
 from qdp_jax._core import checks, cpu_engine, programs
 
-_LEAST_TERMS = 1024
+_LEAST_NUMBERS = 8192
 _NOTHING = Wanted(False, False, False)
 
 
@@ -30,6 +30,7 @@ class NativeEngine(Engine):
     """
 
     starts_uniform: bool = False
+    rotates_directly = True
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
         packed = self._packed(schedule, schedule.sources, fill, _NOTHING, _is_eager(inputs))
@@ -64,14 +65,19 @@ class NativeEngine(Engine):
     ) -> np.ndarray:
         """The operand that ffi/circuits/schedule.cc reads."""
         unused_images = [0] * (checks.MAX_QUBITS_PER_DEVICE - len(images))
-        header = [self.starts_uniform, np.isnan(fill), *wanted, *images, *unused_images]
-        terms = np.stack(schedule.terms, 1)
-        if pads:
-            count = max(1 << len(terms).bit_length(), _LEAST_TERMS)
-            terms = np.concatenate(
-                [terms, np.zeros((count - len(terms), terms.shape[1]), np.int32)]
-            )
-        return np.concatenate([np.array(header, np.int32), terms.ravel()])
+        counts = len(schedule.terms.step), len(schedule.direct_gates)
+        header = [self.starts_uniform, np.isnan(fill), *wanted, *counts, *images, *unused_images]
+        gates: list[int] = []
+        for gate in schedule.direct_gates:
+            gates += gate.step, gate.column, gate.multiple, gate.inverted, gate.values
+            gates += len(gate.flips), len(gate.controls), *gate.flips, *gate.reads, *gate.controls
+        pieces = header, np.stack(schedule.terms, 1).ravel(), gates
+        packed = np.concatenate([np.array(piece, np.int32) for piece in pieces])
+        if not pads:
+            return packed
+        padded = np.zeros(max(1 << len(packed).bit_length(), _LEAST_NUMBERS), np.int32)
+        padded[: len(packed)] = packed
+        return padded
 
 
 def _is_eager(inputs: Inputs) -> bool:

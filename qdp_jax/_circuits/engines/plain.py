@@ -1,6 +1,6 @@
 """The engine in plain XLA. It runs anywhere, and JAX can differentiate it to any order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ import numpy as np
 from qdp_jax._arithmetic.hadamard_layer import hadamard_layer
 from qdp_jax._arithmetic.signs import Signs, sign_of
 from qdp_jax._arithmetic.turns import phasor_change
-from qdp_jax._circuits.engines import diagonal_steps
+from qdp_jax._circuits.engines import diagonal_steps, matrix_blocks, plain_matrices
 from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
+from qdp_jax._circuits.engines.matrix_blocks import Block
 from qdp_jax._circuits.engines.pauli_groups import Groups
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import Schedule, Terms
@@ -24,14 +25,22 @@ _MOST_UNCORRECTED_STEPS = 32
 class PlainEngine(Engine):
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
         start, angles = diagonal_steps.start(schedule, inputs, dtype), _Angles.of(inputs, dtype)
+        chunks, blocks = _chunks(schedule, diagonal_steps.steps_of(schedule), inputs, False)
 
         def apply(states: jax.Array, chunk: _Chunk) -> tuple[jax.Array, None]:
-            (states,), _ = _applied(chunk, angles, [states])
-            return states, None
+            (states,) = _transformed(chunk, [states])
 
-        chunks = _chunks(diagonal_steps.steps_of(schedule), inputs.own.shape[1])
+            def rotate() -> jax.Array:
+                return _rotated(chunk, angles, [states])[0][0]
+
+            def multiply() -> jax.Array:
+                return plain_matrices.applied(blocks.of(chunk), inputs, blocks.differ_by_row, states)
+
+            return blocks.either(chunk, multiply, rotate), None
+
         states, _ = jax.lax.scan(apply, start, chunks)
-        if schedule.steps > _MOST_UNCORRECTED_STEPS and dtype == np.complex64:
+        length = schedule.steps + len(schedule.direct_gates)
+        if length > _MOST_UNCORRECTED_STEPS and dtype == np.complex64:
             states = _with_norms_of(start, states)
         valid = diagonal_steps.finite_rows(inputs.own) & diagonal_steps.finite_rows(inputs.shared)
         return jnp.where(valid, states, complex(fill, fill))
@@ -48,21 +57,35 @@ class PlainEngine(Engine):
         angles, own_columns = _Angles.of(inputs, states.dtype), inputs.own.shape[1]
         valid = diagonal_steps.counted_rows(inputs) & diagonal_steps.finite_rows(inputs.shared)
 
-        def apply(carry: Any, chunk: _Chunk) -> tuple[Any, None]:
-            pair, totals = carry
-            pair, signs = _applied(chunk, angles, pair)
-            gradients = -_collected(signs, (pair[0] * pair[1]).imag)
-            for first, total in totals.items():
-                summed = gradients.sum(0, keepdims=True) if len(total) == 1 else gradients
-                totals[first] = diagonal_steps.add_to_angles(
-                    total, first, summed, chunk.terms.column, chunk.terms.multiple
-                )
-            return (pair, totals), None
-
         undone = diagonal_steps.to_undo(diagonal_steps.steps_of(schedule), wanted, own_columns)
+        chunks, blocks = _chunks(schedule, undone, inputs, True)
+
+        def apply(carry: Any, chunk: _Chunk) -> tuple[Any, None]:
+            pair, totals = _transformed(chunk, carry[0]), carry[1]
+
+            def rotate() -> Any:
+                before, signs = _rotated(chunk, angles, pair)
+                gradients = -_collected(signs, (before[0] * before[1]).imag)
+                added = {}
+                for first, total in totals.items():
+                    summed = gradients.sum(0, keepdims=True) if len(total) == 1 else gradients
+                    added[first] = diagonal_steps.add_to_angles(
+                        total, first, summed, chunk.terms.column, chunk.terms.multiple
+                    )
+                return before, added
+
+            def multiply() -> Any:
+                before, of_inputs = plain_matrices.undone(
+                    blocks.of(chunk), inputs, blocks.differ_by_row, *pair
+                )
+                added = diagonal_steps.added_totals(totals, of_inputs.own, of_inputs.shared)
+                return [before, of_inputs.initial], added
+
+            return blocks.either(chunk, multiply, rotate), None
+
         pair = [jnp.where(valid, x, 0) for x in (states, cotangents)]
         carry = pair, diagonal_steps.zero_totals(inputs, wanted)
-        ((_, cotangents), totals), _ = jax.lax.scan(apply, carry, _chunks(undone, own_columns))
+        ((_, cotangents), totals), _ = jax.lax.scan(apply, carry, chunks)
         return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, cotangents)
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
@@ -91,11 +114,26 @@ class PlainEngine(Engine):
 
 
 class _Chunk(NamedTuple):
-    """What the loop takes at once: a transform or none, then some of one step's terms."""
+    """What the loop takes at once: a transform or none, then some of one step's terms or a block."""
 
     transforms: Any
     has_own_angles: Any
     terms: Terms
+    # The block's number, or -1.
+    block: Any
+
+
+class _Blocks(NamedTuple):
+    """All blocks of matrix gates, stacked, or None."""
+
+    stacked: Block | None
+    differ_by_row: bool
+
+    def of(self, chunk: _Chunk) -> Block:
+        return jax.tree.map(lambda field: jnp.asarray(field)[chunk.block], self.stacked)
+
+    def either(self, chunk: _Chunk, multiply: Callable[[], Any], rotate: Callable[[], Any]) -> Any:
+        return rotate() if self.stacked is None else jax.lax.cond(chunk.block >= 0, multiply, rotate)
 
 
 def _width_for(counts: Sequence[int]) -> int:
@@ -104,18 +142,39 @@ def _width_for(counts: Sequence[int]) -> int:
     return next((width for width in _WIDTHS if width >= typical), _WIDTHS[-1])
 
 
-def _chunks(steps: Sequence[Terms], own_columns: int) -> _Chunk:
+def _chunks(
+    schedule: Schedule, steps: Sequence[diagonal_steps.Step], inputs: Inputs, is_backward: bool
+) -> tuple[_Chunk, _Blocks]:
     """All chunks, stacked. Terms of zeros pad them."""
-    sizes = [len(step.mask) for step in steps]
-    width = _width_for(sizes)
-    counts = [max(-(-size // width), 1) for size in sizes]
-    firsts = np.cumsum([0, *counts])
-    fields = np.zeros((len(Terms._fields), firsts[-1] * width), np.int32)
-    for step, first, size in zip(steps, firsts, sizes, strict=False):
-        fields[:, first * width : first * width + size] = step
-    terms = Terms(*fields.reshape(len(fields), firsts[-1], width))
-    transforms = np.isin(np.arange(firsts[-1]), firsts[1:])
-    return _Chunk(transforms, ((terms.multiple != 0) & (terms.column < own_columns)).any(1), terms)
+    width = _width_for([len(step.terms.mask) for step in steps])
+    bits = max([matrix_blocks.LEAST_BITS, *(len(gate.flips) for gate in schedule.direct_gates)])
+    blocks: list[Block] = []
+    # For each step, each chunk's fields of `Terms`, or its block's number.
+    by_step: list[list[Any]] = []
+    for step in steps:
+        fields, first_block = np.stack(step.terms), len(blocks)
+        blocks += matrix_blocks.blocks_of(step.matrices, schedule.qubits, bits)
+        pieces = [fields[:, first : first + width] for first in range(0, fields.shape[1], width)]
+        by_step.append([*pieces, *range(first_block, len(blocks))] or [fields])
+    if is_backward:
+        by_step = [pieces[::-1] for pieces in reversed(by_step)]
+
+    count = sum(map(len, by_step))
+    fields, numbers = np.zeros((len(Terms._fields), count, width), np.int32), np.full(count, -1)
+    for position, piece in enumerate(piece for pieces in by_step for piece in pieces):
+        if isinstance(piece, int):
+            numbers[position] = piece
+        else:
+            fields[:, position, : piece.shape[1]] = piece
+    terms = Terms(*fields)
+    chunks = _Chunk(
+        transforms=np.isin(np.arange(count), np.cumsum([len(pieces) for pieces in by_step])),
+        has_own_angles=((terms.multiple != 0) & (terms.column < inputs.own.shape[1])).any(1),
+        terms=terms,
+        block=numbers.astype(np.int32),
+    )
+    differ_by_row = any(block.has_own_entries(inputs) for block in blocks)
+    return chunks, _Blocks(matrix_blocks.stacked(blocks) if blocks else None, differ_by_row)
 
 
 class _Angles(NamedTuple):
@@ -131,14 +190,17 @@ class _Angles(NamedTuple):
         return _Angles(radians, (own, shared))
 
 
-def _applied(
-    chunk: _Chunk, angles: _Angles, arrays: list[jax.Array]
-) -> tuple[list[jax.Array], Signs]:
-    """Applies a chunk to states, or undoes it on states and their cotangents."""
-    terms = chunk.terms
-    arrays = jax.lax.cond(
+def _transformed(chunk: _Chunk, arrays: list[jax.Array]) -> list[jax.Array]:
+    return jax.lax.cond(
         chunk.transforms, lambda: [hadamard_layer(x) for x in arrays], lambda: list(arrays)
     )
+
+
+def _rotated(
+    chunk: _Chunk, angles: _Angles, arrays: list[jax.Array]
+) -> tuple[list[jax.Array], Signs]:
+    """Applies a chunk's terms to states, or undoes them on states and their cotangents."""
+    terms = chunk.terms
     signs = _signs_for(terms.mask, arrays[0])
 
     def rotated(has_own_angles: bool) -> list[jax.Array]:
