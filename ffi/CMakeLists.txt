@@ -20,6 +20,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC 12 may move values through an MMX register and not release it. The thread's next x87
+  # instructions, such as those of OpenBLAS, then give NaN.
+  add_compile_options(-mno-mmx)
+endif()
 
 find_package(Threads REQUIRED)
 add_subdirectory(circuits)

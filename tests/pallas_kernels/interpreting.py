@@ -31,12 +31,15 @@ def through_triton(function, *arguments, target=TARGET, gpu=None):
     with (
         mock.patch.object(backends, "target", return_value=target),
         mock.patch.object(backends, "with_fallback", lambda form, first, _: form(first)),
-        mock.patch.object(lowering, "run", functools.partial(_call_back, gpu)),
+        mock.patch.object(backends, "uses_cpu_engine", return_value=False),
+        mock.patch.object(lowering, "run", side_effect=functools.partial(_call_back, gpu)) as run,
         mock.patch.dict(rules.RULES, qdp_ptx=_without_assembly, qdp_prefetch=_as_a_load),
         mock.patch.object(look_ups, "LEAST_COUNT", math.inf),
         jax.default_device(jax.devices("cpu")[0]),
     ):
-        return jax.device_get(jax.jit(lambda *given: function(*given))(*arguments))
+        results = jax.device_get(jax.jit(lambda *given: function(*given))(*arguments))
+    assert run.called, "no kernel ran"
+    return results
 
 
 def _without_assembly(printer, equation, x):
