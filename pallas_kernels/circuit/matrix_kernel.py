@@ -182,9 +182,11 @@ class _Sheet:
         index = field(_OFFSET) ^ spanned(sheet, first_of_groups + plan.height_bits, outer_bits)
         index ^= spanned(amplitude, _FIRST_IMAGE, plan.bits)
         index ^= spanned(group, first_of_groups, plan.height_bits)
-        self._plan, self._row, self._columns = plan, row, 2 * index + positions(2, 1)
         is_group = (sheet << plan.height_bits) + group < field(_GROUPS)
         self._exists = is_group & (amplitude < field(_SIDE))
+        # The interpreter writes a masked place's old value back, so none may be a real place.
+        index = jnp.where(self._exists, index, 1 << 29)
+        self._plan, self._row, self._columns = plan, row, 2 * index + positions(2, 1)
 
     def load(self, ref: Any) -> jax.Array:
         values = load(ref, self._row, self._columns, self._exists)

@@ -29,7 +29,9 @@ def as_matrix(matrix: Any, wire_count: int) -> Any:
             f"On {wire_count} wires a matrix must be (..., {side}, {side}), got shape {array.shape}."
         )
     is_wide = checks.is_wide(array.dtype) and jnp.issubdtype(array.dtype, jnp.inexact)
-    array = array.astype(np.complex128 if is_wide else np.complex64)
+    dtype = np.complex128 if is_wide else np.complex64
+    if array.dtype != dtype or not isinstance(array, jax.Array):
+        array = array.astype(dtype)
     require_unitary(array)
     return array
 

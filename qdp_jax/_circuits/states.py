@@ -14,7 +14,7 @@ from qdp_jax._circuits.gates import UNITARY, Gate
 from qdp_jax._circuits.operations import Evolve
 from qdp_jax._circuits.recipe import Recipe
 from qdp_jax._circuits.schedule import Phases
-from qdp_jax._core import checks, devices, memory
+from qdp_jax._core import backends, checks, devices, memory
 from qdp_jax._core.row_sharding import varying_alike
 
 
@@ -118,13 +118,15 @@ class Contents(NamedTuple):
             return Evolution(None, [jnp.asarray(self.initial, dtype)])
         real = np.promote_types(self._precision(), np.finfo(dtype).dtype)
         real = jax.dtypes.canonicalize_dtype(real)
+        if not (is_on_host := devices.is_host(devices.default_device())):
+            backends.import_pallas()
         with_angles, is_staged = self._with_angles(), self.is_staged
         angles = _with_checked_matrices(with_angles, self.angles) if is_staged else self.angles
 
         # Padding lets circuits share compiled code, which a jitted function has for itself.
         has_no_mesh = devices.have_no_mesh(self.leaves)
         arranged = columns.arranged(with_angles, angles, pads=has_no_mesh and not is_staged)
-        if has_no_mesh and (not is_staged or devices.is_host(devices.default_device())):
+        if has_no_mesh and (is_on_host or not is_staged):
             inputs = columns.joined_in_pieces(arranged, given, self.batch, real, dtype)
         else:
             inputs = varying_alike(*columns.joined(arranged, given, real, dtype))

@@ -1,5 +1,8 @@
 """Chooses the Pallas kernels, the CPU engine or plain XLA, for the device being compiled for."""
 
+import contextlib
+import functools
+import importlib
 import re
 import warnings
 from collections.abc import Callable
@@ -61,6 +64,13 @@ def device_target(device: jax.Device, implementation: str | None = None) -> Targ
 def device_obstacle(device: jax.Device) -> str | None:
     """Why kernels cannot run on a local device, if they cannot."""
     return _obstacle(_platform(device), device)
+
+
+@functools.cache
+def import_pallas() -> None:
+    """Its import adds a setting to the key of JAX's caches, so all compiled before is lost."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("jax.experimental.pallas")
 
 
 def with_fallback(

@@ -21,8 +21,8 @@ STARTED = Circuit(3, initial=np.eye(8))
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Circuit(0), "1 to 30 qubits, got 0"),
-        (lambda: Circuit(31), "1 to 30 qubits, got 31"),
+        (lambda: Circuit(0), "1 to 4,096 qubits, got 0"),
+        (lambda: Circuit(31, initial=[1, 0]), "1 to 30 qubits, got 31"),
         (lambda: Circuit(2, order="up"), "`order` must be"),
         (lambda: Circuit(2, dtype="float32"), "`dtype` must be"),
         (lambda: Circuit(2, dtype="complex128"), "64-bit mode"),

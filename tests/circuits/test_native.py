@@ -292,3 +292,10 @@ def test_a_damaged_schedule_is_an_error_or_another_circuit(seed, implementation)
         assert "qdp_jax: a " in str(error)  # noqa: PT017
     else:
         np.testing.assert_allclose(np.linalg.norm(of_initial, axis=1), 1, atol=1e-5)
+
+
+@each_width
+def test_the_threads_long_doubles_still_work_after_a_call(implementation):
+    """An MMX instruction would leave the x87 registers in use."""
+    Circuit(2, implementation=implementation).unitary(np.eye(4), (0, 1)).state().block_until_ready()
+    assert np.ones(8, np.longdouble).sum() == 8

@@ -1,5 +1,6 @@
 """The kernels as a GPU gets them: in use, within their arrays, and compiled for each vendor."""
 
+import logging
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -10,16 +11,22 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax._core import devices
 from qdp_jax.pallas_kernels.backend import tickets
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import step_kernel
 from tests.circuits import oracle
 from tests.circuits.common import (
     angles_of,
+    assert_gradient,
     assert_relatively_close,
     assert_states_close,
     circuit_of,
     layered_calls,
+    random_products,
+    random_states,
+    random_unitaries,
+    slopes_of,
     with_angles,
 )
 from tests.pallas_kernels import addresses, compiling
@@ -117,6 +124,88 @@ def test_states_from_the_printed_source(qubits, rows, is_joined, small_cache):
     states = through_triton(state, angles_of(calls), gpu=gpu)
     assert_states_close(states, oracle.states(qubits, calls, rows))
     assert (gpu.waits > 0) == is_joined
+
+
+def matrix_training(qubits, rows, dtype=np.complex64, **options):
+    """Blocks of both sizes, shared and not, with controls."""
+    rng, wires = np.random.default_rng(0), list(range(qubits))
+    calls = [("unitary", (wires[-2:], ()), random_unitaries(rng, 4))]
+    calls += [("unitary", (wires[:1], wires[1:3]), random_unitaries(rng, 2))]
+    if qubits >= 5:
+        calls += [("unitary", (wires[:5], ()), random_unitaries(rng, rows, 32))]
+    initial, cotangents = (random_states(seed, rows, qubits, dtype) for seed in (0, 1))
+
+    def loss(matrices):
+        circuit = circuit_of(qubits, with_angles(calls, matrices), initial=initial, **options)
+        return (circuit.state() * cotangents).real.sum()
+
+    return jax.grad(loss), [x.astype(dtype) for x in angles_of(calls)]
+
+
+@pytest.mark.parametrize(("qubits", "rows"), [(3, 2), (14, 3)])
+def test_the_matrix_kernels_addresses(qubits, rows):
+    found = addresses.audit(Target("cuda", "NVIDIA H200"), *matrix_training(qubits, rows))
+    assert {name for name, _ in found} == {"matrix", "matrix_backward"}
+    # Only the block with controls leaves some amplitudes alone.
+    assert all(set(faults) <= {addresses.FAULTS[2]} for _, faults in found)
+    assert qubits < 5 or [] in [faults for _, faults in found]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"), [*((gpu, np.complex64) for gpu in compiling.FAMILIES), ("sm_120", np.complex128)]
+)
+def test_the_matrix_kernels_compile_to_machine_code(gpu, dtype, x64):
+    kernels = compiling.machine_code(gpu, *matrix_training(12, 2, dtype))
+    assert {kernel.name for kernel in kernels} == {"qdp_matrix", "qdp_matrix_backward"}
+
+
+def test_matrix_gradients_from_the_printed_source():
+    native, matrices = matrix_training(12, 2)
+    actual = through_triton(*matrix_training(12, 2))
+    for ours, theirs in zip(actual, native(matrices), strict=True):
+        assert_relatively_close(ours, np.asarray(theirs))
+
+
+def test_ten_thousand_products_take_as_many_kernels_as_a_thousand():
+    def calls(count):
+        total = dict.fromkeys(random_products(0, 12, count), 1.0)
+        function = jax.grad(lambda states: qdp_jax.expectation(states, total).sum() ** 2)
+        return compiling.kernel_calls(compiling.lower_for("sm_90", function, random_states(0, 2, 12)))
+
+    assert len(calls(10_000)) == len(calls(1000)) == 2
+
+
+@pytest.mark.parametrize("implementation", ["interpret", pytest.param(None, marks=pytest.mark.gpu)])
+def test_outside_jit_a_new_circuit_compiles_nothing(implementation, caplog, monkeypatch):
+    # So that the angles are joined as on a GPU.
+    monkeypatch.setattr(devices, "is_host", lambda device: False)
+
+    def check(seed):
+        rng, calls = np.random.default_rng(seed), []
+        for _ in range(20 + 9 * seed):
+            first, second = rng.permutation(5)[:2].tolist()
+            calls.append((rng.choice(["rx", "ry", "rz"]), [(first,)], rng.random(1, "f")))
+            calls.append(("cx", [(first, second)], None))
+        calls.insert(9 + seed, ("unitary", ((seed, 4), ()), random_unitaries(rng, 4).astype("F")))
+
+        def value(angles):
+            circuit = circuit_of(5, with_angles(calls, angles), implementation=implementation)
+            return qdp_jax.expectation(circuit, "Z0 X1")
+
+        def expected(angles):
+            states = oracle.states(5, with_angles(calls, angles), 1)
+            return oracle.expectation(states, "Z0 X1")[0]
+
+        angles = angles_of(calls)
+        assert_gradient([jax.grad(value)(angles)], slopes_of(expected, [angles]), 2e-5)
+
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        check(0)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        check(1)
+        check(2)
+    assert "Compiling" not in caplog.text
 
 
 def assert_gradients_agree(actual, *case):

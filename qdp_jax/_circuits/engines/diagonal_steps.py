@@ -43,6 +43,10 @@ def start(schedule: Schedule, inputs: Inputs, dtype: np.dtype) -> jax.Array:
     shape = len(inputs.own), 1 << schedule.qubits
     if starts_uniform(schedule):
         return jnp.full(shape, 2 ** (-schedule.qubits / 2), dtype)
+    return zero_states(shape, dtype)
+
+
+def zero_states(shape: tuple[int, int], dtype: np.dtype) -> jax.Array:
     return (jax.lax.broadcasted_iota(jnp.int32, shape, 1) == 0).astype(dtype)
 
 

@@ -5,6 +5,7 @@ launch is a program of its own, so that a new circuit compiles nothing.
 """
 
 import dataclasses
+import functools
 import heapq
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -44,18 +45,21 @@ class GpuEngine(Engine):
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
         kernel = StepKernel(schedule.qubits, dtype, bool(np.isnan(fill)), self.target)
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
-        rows = programs.run(_row_inputs, (dtype,), Inputs(*angles))
+        rows = _called(_row_inputs, (dtype,), Inputs(*angles))
         starts_uniform = diagonal_steps.starts_uniform(schedule)
-        if starts_uniform:
+        shape = len(inputs.own), 1 << schedule.qubits
+        if is_eager and schedule.from_zero:
+            states = programs.run(diagonal_steps.zero_states, (shape, dtype))
+        elif starts_uniform:
             # The first launch makes the uniform state itself.
-            states = jax.lax.empty((len(inputs.own), 1 << schedule.qubits), dtype)
+            states = jax.lax.empty(shape, dtype)
         else:
             states = diagonal_steps.start(schedule, inputs, dtype)
         if is_eager and states is inputs.initial:
             states = jnp.copy(states)
 
         def launch(tiles: Sequence[int], tables: Sequence[Any], states: jax.Array) -> jax.Array:
-            return _in_place(is_eager, _apply, (kernel, tiles), states, tables, rows)
+            return _in_place(_apply, (kernel, tiles), states, tables, rows)
 
         stretches = _stretches(diagonal_steps.steps_of(schedule))
         for stretch in stretches:
@@ -64,12 +68,12 @@ class GpuEngine(Engine):
             loads = not (is_first and starts_uniform)
             listed = _launches(kernel, stretch.steps, is_uniform, loads=loads)
             if is_first and not listed:
-                states = programs.run(_masked, (kernel.fills_with_nan,), rows, states)
+                states = _called(_masked, (kernel.fills_with_nan,), rows, states)
             states = launches.in_turn(listed, launch, states)
             loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
             for differ_by_row, loop in loops:
                 static = self.target, differ_by_row
-                states = _in_place(is_eager, gpu_matrices.apply, static, states, loop, angles)
+                states = _in_place(gpu_matrices.apply, static, states, loop, angles)
         return states
 
     def pull_back(
@@ -83,10 +87,10 @@ class GpuEngine(Engine):
     ) -> Cotangents:
         kernel = StepKernel(schedule.qubits, states.dtype, False, self.target)
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
-        rows = programs.run(_row_inputs, (states.dtype,), inputs)
+        rows = _called(_row_inputs, (states.dtype,), inputs)
 
         def launch(tiles: Sequence[int], tables: Sequence[Any], carry: Any) -> Any:
-            return _in_place(is_eager, _undo, (kernel, tiles), carry, tables, rows)
+            return _in_place(_undo, (kernel, tiles), carry, tables, rows)
 
         every_step = diagonal_steps.steps_of(schedule)
         stretches = _stretches(diagonal_steps.to_undo(every_step, wanted, inputs.own.shape[1]))
@@ -97,24 +101,22 @@ class GpuEngine(Engine):
             listed = _launches(kernel, stretch.steps[::-1], is_uniform, stores=stores)
             # Only the steps' kernel leaves invalid rows out. This is also the copy to work in.
             if stretch is stretches[-1] and (is_eager or stretch.matrices or not listed):
-                pair = [programs.run(_masked, (False,), rows, x) for x in pair]
+                pair = [_called(_masked, (False,), rows, x) for x in pair]
             loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
             for differ_by_row, loop in reversed(list(loops)):
                 static = self.target, differ_by_row
-                pair, totals = _in_place(
-                    is_eager, gpu_matrices.undo, static, (pair, totals), loop, angles
+                pair, totals = _in_place(gpu_matrices.undo, static, (pair, totals), loop, angles
                 )
             pair, totals = launches.in_turn(listed, launch, (pair, totals))
         return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, pair[1])
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
-        return programs.run(gpu_paulis.expectations, (self.target, tuple(paulis)), states)
+        return _called(gpu_paulis.expectations, (self.target, tuple(paulis)), states)
 
     def pull_back_expectations(
         self, paulis: Sequence[Pauli], states: jax.Array, cotangents: jax.Array
     ) -> jax.Array:
-        static = self.target, tuple(paulis)
-        return programs.run(gpu_paulis.pull_back, static, states, cotangents)
+        return _called(gpu_paulis.pull_back, (self.target, tuple(paulis)), states, cotangents)
 
 
 def _is_eager(inputs: Inputs) -> bool:
@@ -125,13 +127,20 @@ def _is_short(stretch: _Stretch, schedule: Schedule) -> bool:
     return bool(schedule.direct_gates) and len(stretch.steps) <= _MOST_UNIFORM_STEPS
 
 
-def _in_place(
-    is_eager: bool, function: Callable[..., Any], static: tuple[Hashable, ...], *arrays: Any
+def _called(
+    function: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    *arrays: Any,
+    donate: int | None = None,
 ) -> Any:
-    """`function(*static, *arrays)`, which may overwrite the first of the arrays."""
-    if is_eager:
-        return programs.run(function, static, *arrays, donate=0)
-    return function(*static, *arrays)
+    """`function(*static, *arrays)`, as a program of its own outside `jit`."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+        return function(*static, *arrays)
+    return programs.run(function, static, *arrays, donate=donate)
+
+
+# It may overwrite the first of the arrays.
+_in_place = functools.partial(_called, donate=0)
 
 
 def _row_inputs(dtype: np.dtype, inputs: Inputs) -> RowInputs:
