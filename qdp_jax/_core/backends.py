@@ -68,9 +68,9 @@ def device_obstacle(device: jax.Device) -> str | None:
 
 @functools.cache
 def import_pallas() -> None:
-    """Its import adds a setting to the key of JAX's caches, so all compiled before is lost."""
+    """Pallas adds settings to the key of JAX's caches, so all compiled before its import is lost."""
     with contextlib.suppress(ImportError):
-        importlib.import_module("jax.experimental.pallas")
+        importlib.import_module("jax.experimental.pallas.fuser")
 
 
 def with_fallback(

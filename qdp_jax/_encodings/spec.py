@@ -265,7 +265,7 @@ def _large_result_bytes(
 ) -> int:
     """The size of the states, or 0 if they are too small to be worth a look at the memory."""
     shape, dtype, sharding, _x64 = kind
-    rows = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    rows = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
     states = compiled(function, shape, *static, **keywords).eval_shape(rows)
     size = math.prod(states.shape) * states.dtype.itemsize
     return size if size > _SMALL_BYTES else 0
