@@ -44,7 +44,9 @@ def pauli_cotangents(
 ) -> jax.Array:
     """The cotangent of the states, given that of `pauli_sums`."""
     out = jax.ShapeDtypeStruct(states.shape, states.dtype)
-    return _launch(_cotangents_kernel, "paulis_backward", [states, weights], table, is_diagonal, out, target)
+    return _launch(
+        _cotangents_kernel, "paulis_backward", [states, weights], table, is_diagonal, out, target
+    )
 
 
 def _tile(states: jax.Array) -> Tile:
@@ -52,7 +54,13 @@ def _tile(states: jax.Array) -> Tile:
 
 
 def _launch(
-    kernel: Any, name: str, operands: list[jax.Array], table: Any, is_diagonal: bool, out: Any, target: Target
+    kernel: Any,
+    name: str,
+    operands: list[jax.Array],
+    table: Any,
+    is_diagonal: bool,
+    out: Any,
+    target: Target,
 ) -> jax.Array:
     tile = _tile(operands[0])
 

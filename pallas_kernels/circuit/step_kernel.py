@@ -65,12 +65,20 @@ class StepKernel:
 
     def launches(self, tables: launches.Tables) -> list[launches.Launches]:
         can_join = self.target.can_use_l2 or self.target.interpret
-        if len(tables) > 1 and can_join and self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES:
+        if (
+            len(tables) > 1
+            and can_join
+            and self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES
+        ):
             return launches.joined(tables, _MOST_JOINED_SLOTS)
         return launches.one_for_each_visit(tables)
 
     def launch(
-        self, tiles: Sequence[int], tables: Sequence[Any], row_inputs: RowInputs, states: Sequence[jax.Array]
+        self,
+        tiles: Sequence[int],
+        tables: Sequence[Any],
+        row_inputs: RowInputs,
+        states: Sequence[jax.Array],
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """Applies the tables to the states, or undoes them on states and their cotangents.
 

@@ -22,7 +22,7 @@ class Angles(NamedTuple):
     """`values` is a JAX array, a NumPy array of floats of its own, or a Python float."""
 
     values: Any
-    were_integers: bool = False
+    is_weak: bool = False
 
 
 def as_angles(angles: Any, name: str) -> Angles:

@@ -230,13 +230,13 @@ class Circuit:
         With P = "I" it is a global phase.
         """
         letters = factors(pauli, self.num_qubits)
-        values, were_integers = as_angles(angle, PAULI_ROTATION)
+        values, is_weak = as_angles(angle, PAULI_ROTATION)
         gate = Gate(
             PAULI_ROTATION,
             (tuple(letters),),
             "".join(letters.values()),
             batch_rank=np.ndim(values),
-            were_integers=were_integers,
+            is_weak=is_weak,
         )
         return self._followed_by(Run((shared(gate),), (values,)), np.shape(values))
 
@@ -279,10 +279,12 @@ class Circuit:
         circuit, batch = self._aligned()
         return Contents(self._options, *circuit._run(), circuit._initial, batch)
 
-    def _unitary(self, matrix: Any, wires: Any, controls: Any, values: Any = None) -> "Circuit":
+    def _unitary(
+        self, matrix: Any, wires: Any, controls: Any, values: Any = None, is_weak: bool = False
+    ) -> "Circuit":
         gate = arguments.unitary(wires, controls, values, self.num_qubits, self.order)
         array = as_matrix(matrix, len(gate.places[0]) - len(gate.control_values))
-        gate = gate._replace(batch_rank=array.ndim - 2)
+        gate = gate._replace(batch_rank=array.ndim - 2, is_weak=is_weak)
         return self._followed_by(Run((shared(gate),), (array,)), array.shape[:-2])
 
     def _place(self, name: str, wires: Any) -> "Circuit":
@@ -292,11 +294,11 @@ class Circuit:
     def _rotate(self, name: str, angles: Any, wires: Any) -> "Circuit":
         kind = GATES[name]
         places, is_list = arguments.places(name, wires, kind.wires, self.num_qubits)
-        values, were_integers = as_angles(angles, name)
+        values, is_weak = as_angles(angles, name)
         if kind.angles > 1 and not np.ndim(values):
-            values, were_integers = as_angles([angles] * kind.angles, name)
+            values, is_weak = as_angles([angles] * kind.angles, name)
         shape = getattr(values, "shape", ())
-        gate = arguments.rotation(Gate(name, places, were_integers=were_integers), is_list, shape)
+        gate = arguments.rotation(Gate(name, places, is_weak=is_weak), is_list, shape)
         return self._followed_by(Run((shared(gate),), (values,)), shape[: gate.batch_rank])
 
     def _followed_by(self, calls: Run | Joined, batch: tuple[int, ...]) -> "Circuit":

@@ -73,8 +73,7 @@ def arranged(gates: Sequence[Gate], angles: Sequence[Any], pads: bool) -> Column
     if (count := own_width + shared_width) > MAX_ANGLES:
         raise ValueError(f"A circuit has at most {MAX_ANGLES:,} angles a row, got {count:,}.")
     if pads and count <= MAX_ANGLES // 4:
-        own_width = _padded(own_width, _LEAST_OWN) if own else 1
-        shared_width = _padded(shared_width, _LEAST_SHARED)
+        own_width, shared_width = padded_widths(own_width if own else 0, shared_width)
     starts = {}
     for first, group in (0, own), (own_width, shared | on_host):
         for key in group:
@@ -89,6 +88,10 @@ def arranged(gates: Sequence[Gate], angles: Sequence[Any], pads: bool) -> Column
         for key in divided:
             factors[starts[key] : starts[key] + sizes[key]] = 1 / key.divisor
     return Columns(list(own.values()), own_ranks, arrays, own_width, shared_width, firsts, factors)
+
+
+def padded_widths(own: int, shared: int) -> tuple[int, int]:
+    return _padded(own, _LEAST_OWN) if own else 1, _padded(shared, _LEAST_SHARED)
 
 
 def _padded(count: int, least: int) -> int:

@@ -50,7 +50,12 @@ def _rotation_row(name: str, letters: str, pennylane: str) -> GateKind:
     return GateKind(name, len(letters), 1, _pauli_rotation(letters), name, pennylane, letters)
 
 
-_H = [about_z(0, constant=-2), about_x(0, constant=-2), about_z(0, constant=-2), about_z(constant=4)]
+_H = [
+    about_z(0, constant=-2),
+    about_x(0, constant=-2),
+    about_z(0, constant=-2),
+    about_z(constant=4),
+]
 _X = phase_if_all_set(1, Axis.X, constant=8)
 _Z = phase_if_all_set(1, constant=8)
 _ROT = [*_pauli_rotation("Z", 0), *_pauli_rotation("Y", 1), *_pauli_rotation("Z", 2)]
@@ -99,8 +104,8 @@ class Gate(NamedTuple):
     """One call of a gate method, which places a gate on each of `places`.
 
     The angles have `batch_rank` leading axes, and after them an axis with an entry for each place
-    if `has_gate_axis`. `letters` is for `PAULI_ROTATION`. Angles that `were_integers` are held as
-    wide floats, but have no say in the circuit's precision.
+    if `has_gate_axis`. `letters` is for `PAULI_ROTATION`. If it `is_weak`, its array is wide
+    but has no say in the circuit's precision, as for angles that were integers.
 
     A `UNITARY` has its matrix in place of angles. Its one place has the matrix's wires, from the
     lowest bit on, and then a wire for each of `control_values`.
@@ -112,7 +117,7 @@ class Gate(NamedTuple):
     has_gate_axis: bool = False
     batch_rank: int = 0
     inverted: bool = False
-    were_integers: bool = False
+    is_weak: bool = False
     control_values: tuple[bool, ...] = ()
 
     @property

@@ -21,7 +21,9 @@ _TOLERANCE, _WIDE_TOLERANCE = 2e-3, 2e-5
 def as_matrix(matrix: Any, wire_count: int) -> Any:
     """Complex (..., 2**k, 2**k) matrices. Host data is copied, so its owner may change it."""
     if not 1 <= wire_count <= MAX_WIRES:
-        raise ValueError(f"unitary takes 1 to {MAX_WIRES} wires and any controls, got {wire_count}.")
+        raise ValueError(
+            f"unitary takes 1 to {MAX_WIRES} wires and any controls, got {wire_count}."
+        )
     array, side = as_array(matrix), 1 << wire_count
     checks.numeric(array.dtype)
     if array.shape[-2:] != (side, side):

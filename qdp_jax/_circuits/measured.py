@@ -95,7 +95,10 @@ class _Measured(RowOp):
 
         def chunk(corner: jax.Array) -> jax.Array:
             return self.at_once(
-                *(x if k in self.shared else cut.taken(x, corner[0]) for k, x in enumerate(operands))
+                *(
+                    x if k in self.shared else cut.taken(x, corner[0])
+                    for k, x in enumerate(operands)
+                )
             )
 
         width, dtype = self.result()
@@ -133,7 +136,9 @@ def measured(
 
 def _budget(contents: Contents, qubits: int, readout: Readout, memory_limit: Any) -> _Budget:
     state_bytes = contents.dtype.itemsize << qubits
-    row_bytes = _STATES_PER_ROW * state_bytes + readout.working_values * contents.dtype.itemsize // 2
+    row_bytes = (
+        _STATES_PER_ROW * state_bytes + readout.working_values * contents.dtype.itemsize // 2
+    )
     limit = chunks.checked_limit(memory_limit)
     if memory_limit is not None and row_bytes > limit:
         raise chunks.too_small(f"One of the {qubits}-qubit states", row_bytes, limit)

@@ -1,6 +1,7 @@
 """Reads Pauli products such as "X0 Y2", and weighted sums of them."""
 
 import contextlib
+import functools
 import importlib
 import math
 import re
@@ -51,21 +52,22 @@ def factors(text: Any, qubits: int) -> dict[int, str]:
     return {wire: letter for wire, letter in letters.items() if letter != "I"}
 
 
-def pauli(text: Any, qubits: int, bits: Mapping[int, int]) -> Pauli | None:
-    """The product, with each wire at its place in `bits`, and the others at |0⟩.
+@functools.lru_cache(1 << 14)
+def pauli(text: Any, qubits: int, wires: tuple[int, ...]) -> Pauli | None:
+    """The product, with `wires[k]` at bit k, and the other wires at |0⟩.
 
     None stands for a product that flips one of those others, and so has the expectation 0.
     """
     x_mask = z_mask = 0
     for wire, letter in factors(text, qubits).items():
-        if wire not in bits:
+        if wire not in wires:
             if letter != "Z":
                 return None
             continue
         if letter != "Z":
-            x_mask |= 1 << bits[wire]
+            x_mask |= 1 << wires.index(wire)
         if letter != "X":
-            z_mask |= 1 << bits[wire]
+            z_mask |= 1 << wires.index(wire)
     return Pauli(x_mask, z_mask)
 
 

@@ -55,16 +55,15 @@ def expectation(
         >>> qdp_jax.expectation(bell, ["Y0 Y1", {"Z0 Z1": 0.5, "X0 X1": 2}]).round(3).tolist()
         [-1.0, 2.5]
     """
-    contents = _as_circuit(source, order)._contents()
+    contents = _contents_of(source, order)
     wires, is_single = contents.busy_wires(), is_one(observables)
     listed: Any = [observables] if is_single else arguments.in_order("observables", observables)
-    bits = {wire: bit for bit, wire in enumerate(wires)}
     numbers: dict[Pauli, int] = {}
     columns, weights = [], []
     for observable in listed:
         own_columns = []
         for text, weight in weighted_terms(observable):
-            product = pauli(text, contents.options.qubits, bits)
+            product = pauli(text, contents.options.qubits, wires)
             own_columns.append(numbers.setdefault(product or _IDENTITY, len(numbers)))
             weights.append(0.0 if product is None else weight)
         columns.append(tuple(own_columns))
@@ -82,7 +81,9 @@ def expectation(
     return values.squeeze(-1) if is_single else values
 
 
-def bloch_vectors(source: Circuit | ArrayLike, *, order: Order = "little", memory_limit: int | None = None) -> jax.Array:
+def bloch_vectors(
+    source: Circuit | ArrayLike, *, order: Order = "little", memory_limit: int | None = None
+) -> jax.Array:
     """⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each wire.
 
     Args:
@@ -101,15 +102,19 @@ def bloch_vectors(source: Circuit | ArrayLike, *, order: Order = "little", memor
         >>> abs(vectors).round(3).tolist()
         [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
-    circuit = _as_circuit(source, order)
-    wires = range(circuit.num_qubits)
+    contents: Any = _contents_of(source, order)
+    wires = range(contents.options.qubits)
     products = [f"{letter}{wire}" for wire in wires for letter in "XYZ"]
-    values = expectation(circuit, products, memory_limit=memory_limit)
+    values = expectation(contents, products, memory_limit=memory_limit)
     return values.reshape(*values.shape[:-1], len(wires), 3)
 
 
 def probabilities(
-    source: Circuit | ArrayLike, wires: Wires = None, *, order: Order = "little", memory_limit: int | None = None
+    source: Circuit | ArrayLike,
+    wires: Wires = None,
+    *,
+    order: Order = "little",
+    memory_limit: int | None = None,
 ) -> jax.Array:
     """The probability of each outcome of measuring `wires` in the computational basis.
 
@@ -130,7 +135,7 @@ def probabilities(
         >>> qdp_jax.probabilities(qdp_jax.Circuit(3).h(0).x(2), [0, 2]).round(3).tolist()
         [0.0, 0.0, 0.5, 0.5]
     """
-    contents = _as_circuit(source, order)._contents()
+    contents = _contents_of(source, order)
     busy = contents.busy_wires()
     readout = Marginals(_outcome_bits(contents, busy, wires))
     return measured(contents, busy, Phases.NONE, readout, None, memory_limit)
@@ -168,7 +173,7 @@ def sample(
         [0, 3]
     """
     shots = checks.whole_number("shots", shots, 0)
-    contents = _as_circuit(source, order)._contents()
+    contents = _contents_of(source, order)
     busy = contents.busy_wires()
     readout = Samples(_outcome_bits(contents, busy, wires), shots)
     keys = row_keys(key, contents.batch)
@@ -178,7 +183,9 @@ def sample(
 def _outcome_bits(contents: Contents, busy: tuple[int, ...], wires: Any) -> tuple[int | None, ...]:
     """For each bit of an outcome, that of the index of the `busy` wires' states."""
     qubits = contents.options.qubits
-    chosen = arguments.distinct_wires("a readout", range(qubits) if wires is None else wires, qubits)
+    chosen = arguments.distinct_wires(
+        "a readout", range(qubits) if wires is None else wires, qubits
+    )
     if len(chosen) > checks.MAX_QUBITS_PER_DEVICE:
         raise ValueError(
             f"An outcome has at most {checks.MAX_QUBITS_PER_DEVICE} bits, got {len(chosen)}. Name "
@@ -188,10 +195,12 @@ def _outcome_bits(contents: Contents, busy: tuple[int, ...], wires: Any) -> tupl
     return tuple(busy.index(wire) if wire in busy else None for wire in lowest_first)
 
 
-def _as_circuit(source: Any, order: Any) -> Circuit:
+def _contents_of(source: Any, order: Any) -> Contents:
     """States are a circuit with no gates."""
     checks.qubit_order(order)
-    if isinstance(source, Circuit):
+    if isinstance(source, Contents):
         return source
+    if isinstance(source, Circuit):
+        return source._contents()
     states = arguments.states(source)
-    return Circuit(states.shape[-1].bit_length() - 1, initial=states, order=order)
+    return Circuit(states.shape[-1].bit_length() - 1, initial=states, order=order)._contents()

@@ -28,7 +28,7 @@ class Recipe:
         return self._hash
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(128)
 def _schedule(recipe: Recipe, rotates_directly: bool) -> Schedule:
     firsts = iter(recipe.first_columns)
     parts = (

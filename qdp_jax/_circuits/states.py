@@ -1,5 +1,7 @@
 """From a circuit's gates and angles to the operation that gives its states, and its operands."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from qdp_jax._circuits.operations import Evolve
 from qdp_jax._circuits.recipe import Recipe
 from qdp_jax._circuits.schedule import Phases
 from qdp_jax._core import backends, checks, devices, memory
-from qdp_jax._core.row_sharding import varying_alike
+from qdp_jax._core.row_sharding import for_each_row, varying_alike
 
 
 class Options(NamedTuple):
@@ -38,7 +40,8 @@ class Evolution(NamedTuple):
         return self.operands[0] if self.op is None else self.op(*self.operands)
 
 
-class Contents(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Contents:
     """A circuit's gates, an array for each of those that has angles, and any initial states."""
 
     options: Options
@@ -56,14 +59,14 @@ class Contents(NamedTuple):
         """Whether a transformation such as `jit` or `vmap` hides some of the values."""
         return any(map(_is_staged, self.leaves))
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         return checks.state_dtype(self.options.dtype, self._precision(), False, "a circuit")
 
     def _precision(self) -> np.dtype:
-        # Integers count as float32, which any other type of angle outranks.
+        # Weak arrays count as float32, which any other type of angle outranks.
         typed = [
-            np.zeros((), np.float32) if gate.were_integers else x
+            np.zeros((), np.float32) if gate.is_weak else x
             for gate, x in zip(self._with_angles(), self.angles, strict=True)
         ]
         return default_dtype(typed if self.initial is None else [*typed, self.initial])
@@ -77,7 +80,9 @@ class Contents(NamedTuple):
         def constant(x: Any) -> Any:
             return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
 
-        return self._replace(angles=tuple(map(constant, self.angles)), initial=constant(self.initial))
+        return dataclasses.replace(
+            self, angles=tuple(map(constant, self.angles)), initial=constant(self.initial)
+        )
 
     def all_wires(self) -> tuple[int, ...]:
         """The wire at each bit of the index."""
@@ -113,26 +118,50 @@ class Contents(NamedTuple):
 
     def evolution(self, wires: tuple[int, ...], phases: Phases) -> Evolution:
         """For the states of these wires, by bit. `phases` says what may be left out."""
+        if self.initial is not None and not self.gates:
+            return Evolution(None, [jnp.asarray(self.initial, self.dtype)])
+        if not devices.is_host(devices.default_device()):
+            backends.import_pallas()
+        first_columns, inputs = self._joined()
+        recipe = Recipe(self.gates, first_columns, wires, self.initial is None, phases)
+        options, has_shared_vector = self.options, inputs[1].ndim == 1
+        op = Evolve(recipe, self.dtype, options.invalid, options.implementation, has_shared_vector)
+        return Evolution(op, inputs)
+
+    def _joined(self) -> tuple[tuple[int, ...], list[jax.Array]]:
+        """The first column of each gate that has angles, and the fields of `Inputs`."""
         dtype, given = self.dtype, [] if self.initial is None else [self.initial]
-        if given and not self.gates:
-            return Evolution(None, [jnp.asarray(self.initial, dtype)])
         real = np.promote_types(self._precision(), np.finfo(dtype).dtype)
         real = jax.dtypes.canonicalize_dtype(real)
-        if not (is_on_host := devices.is_host(devices.default_device())):
-            backends.import_pallas()
         with_angles, is_staged = self._with_angles(), self.is_staged
         angles = _with_checked_matrices(with_angles, self.angles) if is_staged else self.angles
-
         # Padding lets circuits share compiled code, which a jitted function has for itself.
         has_no_mesh = devices.have_no_mesh(self.leaves)
         arranged = columns.arranged(with_angles, angles, pads=has_no_mesh and not is_staged)
-        if has_no_mesh and (is_on_host or not is_staged):
+        if has_no_mesh and (devices.is_host(devices.default_device()) or not is_staged):
             inputs = columns.joined_in_pieces(arranged, given, self.batch, real, dtype)
         else:
             inputs = varying_alike(*columns.joined(arranged, given, real, dtype))
-        recipe = Recipe(self.gates, arranged.first_of_gate, wires, not given, phases)
-        op = Evolve(recipe, dtype, self.options.invalid, self.options.implementation)
-        return Evolution(op, inputs)
+        return arranged.first_of_gate, inputs
+
+
+@dataclasses.dataclass(frozen=True)
+class JoinedContents(Contents):
+    """The same for a caller who has joined the angles, which are `Inputs`' own and shared ones."""
+
+    first_columns: tuple[int, ...]
+
+    def _precision(self) -> np.dtype:
+        return self.angles[0].dtype
+
+    def _joined(self) -> tuple[tuple[int, ...], list[jax.Array]]:
+        own, shared = self.angles
+        given = [] if self.initial is None else [jnp.asarray(self.initial, self.dtype)]
+        leader = max([own, shared, *given], key=np.ndim)
+        own, *given = (
+            x if x.ndim == leader.ndim else for_each_row(x, leader) for x in (own, *given)
+        )
+        return self.first_columns, varying_alike(own, shared, *given)
 
 
 def _is_staged(x: Any) -> bool:

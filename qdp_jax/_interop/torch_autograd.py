@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -71,23 +71,41 @@ class _Call:
         return first + count, tuple(first + position for position in positions)
 
     @memory.raises_memory_error
-    def run(self, *arrays: Any) -> Sequence[jax.Array]:
+    def run(
+        self, arrays: Sequence[Any], wanted: tuple[int, ...]
+    ) -> tuple[Sequence[jax.Array], derivatives.Saved | None]:
+        """The results, and perhaps the backward pass to the `wanted` arrays."""
         if isinstance(self.function, RowFunction):
-            return self.function.run(*arrays)
-        if self.constants is None:
-            results = derivatives.run(self.function, *arrays)
-        else:
-            results = self._run_traced(arrays)
-        # On a CPU, JAX reads the tensors in place, and they may be overwritten once this returns.
-        on_host = any(isinstance(array, np.ndarray) and array.ndim for array in arrays)
-        return jax.block_until_ready(results) if on_host else results
+            return self.function.run(*arrays), None
+        function, constants = self._with_constants(arrays)
+        positions = tuple(len(constants) + position for position in wanted)
+        results, saved = derivatives.run_and_save(
+            function, [*constants, *arrays], positions, conjugates=True
+        )
+        return _awaited(results, arrays), saved
 
-    def _run_traced(self, arrays: Sequence[Any]) -> Sequence[jax.Array]:
-        constants = self.constants or ()
-        kinds = tuple(jax.typeof(array) for array in (*constants, *arrays))
+    def _with_constants(self, arrays: Sequence[Any]) -> tuple[derivatives.Function, Sequence[Any]]:
+        if self.constants is None:
+            return self.function, ()
+        kinds = tuple(jax.typeof(array) for array in (*self.constants, *arrays))
         program, more = _traced(self.function, kinds, jax.enable_x64.value)
         anchor = next((array for array in arrays if isinstance(array, jax.Array)), None)
-        return derivatives.run(program, *tracing.beside(anchor, [*more, *constants]), *arrays)
+        return program, tracing.beside(anchor, [*more, *self.constants])
+
+    @contextlib.contextmanager
+    def scope(self, is_on_host: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.is_wide:
+                stack.enter_context(jax.enable_x64(True))
+            if is_on_host:
+                stack.enter_context(jax.default_device(tensors_in.devices("cpu")[0]))
+            yield
+
+
+def _awaited(results: Any, arrays: Sequence[Any]) -> Any:
+    # On a CPU, JAX reads the tensors in place, and they may be overwritten once this returns.
+    on_host = any(isinstance(array, np.ndarray) and array.ndim for array in arrays)
+    return jax.block_until_ready(results) if on_host else results
 
 
 # A custom derivative's rule is a new object at each trace. A program that has one misses this
@@ -119,7 +137,8 @@ def apply(
 
 def _applied(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if (level := torch_batching.innermost_level(tensors)) is None:
-        return _Apply.apply(call, *tensors)
+        is_plain = torch.is_grad_enabled() and not torch_batching.is_transforming()
+        return (_ApplyAndSave if is_plain else _Apply).apply(call, *tensors)
     stacks = [torch_batching.unbatched(tensor, level) for tensor in tensors]
     axes = [None if stack is tensor else 0 for stack, tensor in zip(stacks, tensors, strict=True)]
     results = _mapped(call, axes, stacks)
@@ -172,19 +191,35 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _run(call: _Call, tensors: Sequence[torch.Tensor], wanted: tuple[int, ...]) -> Any:
+    """The results as tensors, and perhaps their backward pass."""
+    device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+    # Held until PyTorch's stream waits for the results, after which it may reuse the inputs.
+    arrays = [tensors_in.as_array(tensor) for tensor in tensors]
+    is_on_host = not any(isinstance(array, jax.Array) for array in arrays)
+    with call.scope(is_on_host):
+        results, saved = call.run(arrays, wanted)
+
+    @memory.raises_memory_error
+    def pull_back(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        assert saved is not None
+        given = [tensors_in.as_array(x) for x in gradients]
+        with call.scope(is_on_host):
+            return list(map(_from_result, _awaited(saved(given), given)))
+
+    return tuple(_from_result(x).to(device) for x in results), saved and pull_back
+
+
+def _from_result(result: Any) -> torch.Tensor:
+    return torch.from_numpy(result) if isinstance(result, np.ndarray) else to_torch(result)
+
+
 class _Apply(torch.autograd.Function):
+    """Its backward pass runs the function again, and so has derivatives of its own."""
+
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
-        # Held until PyTorch's stream waits for the results, after which it may reuse the inputs.
-        arrays = [tensors_in.as_array(tensor) for tensor in tensors]
-        with contextlib.ExitStack() as stack:
-            if call.is_wide:
-                stack.enter_context(jax.enable_x64(True))
-            if not any(isinstance(array, jax.Array) for array in arrays):
-                stack.enter_context(jax.default_device(tensors_in.jax_device(torch.device("cpu"))))
-            results = call.run(*arrays)
-        return tuple(to_torch(result).to(device) for result in results)
+        return _run(call, tensors, ())[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -218,3 +253,34 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Any, call: _Call, *tensors: torch.Tensor) -> Any:
         return _mapped(call, axes[1:], tensors), 0
+
+
+class _ApplyAndSave(torch.autograd.Function):
+    """The same outside `torch.func`. An ordinary backward pass starts from what was saved."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.wanted = tuple(k for k, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
+        results, ctx.pull_back = _run(call, tensors, ctx.wanted)
+        _Apply.setup_context(ctx, (call, *tensors), results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        # The graph may outlive its backward pass, and must not keep the states.
+        pull_back, ctx.pull_back = ctx.pull_back, None
+        is_batched = torch_batching.innermost_level(gradients) is not None
+        if (
+            not pull_back
+            or is_batched
+            or torch.is_grad_enabled()
+            or torch_batching.is_transforming()
+        ):
+            return _Apply.backward(ctx, *gradients)
+        # This raises if one of them has been overwritten.
+        inputs = ctx.saved_tensors
+        results = pull_back(
+            [x for x, inexact in zip(gradients, ctx.inexact, strict=True) if inexact]
+        )
+        found = {k: x.to(inputs[k].device) for k, x in zip(ctx.wanted, results, strict=True)}
+        return None, *map(found.get, range(len(inputs)))

@@ -9,6 +9,13 @@ import torch
 _LEVELS = range(1, 64)
 
 
+def is_transforming() -> bool:
+    """Whether one of `torch.func`'s transforms, or forward mode, is at work."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def innermost_level(tensors: tuple[torch.Tensor, ...]) -> int | None:
     """The highest level at which any of the tensors is batched, or None if none is."""
     batched = [x for x in tensors if torch._C._functorch.is_legacy_batchedtensor(x)]

@@ -212,7 +212,12 @@ def valid_operands():
     packed = native.NativeEngine()._packed(
         plan, plan.sources, np.nan, Wanted(True, True, True), True
     )
-    return packed, np.ones((2, 1), "f"), np.float32([1, 1, 1, 0, 0, 1, 0, 1, 0, 0, 0]), random_states(0, 2, 3)
+    return (
+        packed,
+        np.ones((2, 1), "f"),
+        np.float32([1, 1, 1, 0, 0, 1, 0, 1, 0, 0, 0]),
+        random_states(0, 2, 3),
+    )
 
 
 def changed(packed, position, value):
@@ -284,7 +289,9 @@ def test_a_damaged_schedule_is_an_error_or_another_circuit(seed, implementation)
     packed, own, shared, states = valid_operands()
     rng = np.random.default_rng(seed)
     values = rng.choice([0, 1, 3, 7, -1, 2**31 - 1, -(2**31)], 2)
-    packed = changed(packed, rng.integers(FIRST_TERM, FIRST_TERM + 5 * packed[TERM_COUNT] + 20, 2), values)
+    packed = changed(
+        packed, rng.integers(FIRST_TERM, FIRST_TERM + 5 * packed[TERM_COUNT] + 20, 2), values
+    )
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (states, states, own, shared)]
     try:
         of_initial, *_ = call_now("pull_back", results, packed, own, shared, states, states)

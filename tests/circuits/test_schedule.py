@@ -56,7 +56,9 @@ def run(plan, angles, initial=None):
 def rotated(gate, angles, state):
     index, (flip,), (read,) = np.arange(len(state)), gate.flips, gate.reads
     phase = gate.multiple * angles[gate.column] / 4
-    factors = (-1.0) ** np.bitwise_count(index & read) * (1 if (read & flip).bit_count() % 2 else 1j)
+    factors = (-1.0) ** np.bitwise_count(index & read) * (
+        1 if (read & flip).bit_count() % 2 else 1j
+    )
     result = np.cos(phase) * state + np.sin(phase) * factors * state[index ^ flip]
     for k, mask in enumerate(gate.controls):
         result = np.where(np.bitwise_count(index & mask) % 2 == gate.values >> k & 1, result, state)

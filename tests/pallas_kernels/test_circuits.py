@@ -152,7 +152,8 @@ def test_the_matrix_kernels_addresses(qubits, rows):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype"), [*((gpu, np.complex64) for gpu in compiling.FAMILIES), ("sm_120", np.complex128)]
+    ("gpu", "dtype"),
+    [*((gpu, np.complex64) for gpu in compiling.FAMILIES), ("sm_120", np.complex128)],
 )
 def test_the_matrix_kernels_compile_to_machine_code(gpu, dtype, x64):
     kernels = compiling.machine_code(gpu, *matrix_training(12, 2, dtype))
@@ -170,7 +171,9 @@ def test_ten_thousand_products_take_as_many_kernels_as_a_thousand():
     def calls(count):
         total = dict.fromkeys(random_products(0, 12, count), 1.0)
         function = jax.grad(lambda states: qdp_jax.expectation(states, total).sum() ** 2)
-        return compiling.kernel_calls(compiling.lower_for("sm_90", function, random_states(0, 2, 12)))
+        return compiling.kernel_calls(
+            compiling.lower_for("sm_90", function, random_states(0, 2, 12))
+        )
 
     assert len(calls(10_000)) == len(calls(1000)) == 2
 

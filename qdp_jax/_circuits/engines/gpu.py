@@ -105,8 +105,7 @@ class GpuEngine(Engine):
             loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
             for differ_by_row, loop in reversed(list(loops)):
                 static = self.target, differ_by_row
-                pair, totals = _in_place(gpu_matrices.undo, static, (pair, totals), loop, angles
-                )
+                pair, totals = _in_place(gpu_matrices.undo, static, (pair, totals), loop, angles)
             pair, totals = launches.in_turn(listed, launch, (pair, totals))
         return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, pair[1])
 

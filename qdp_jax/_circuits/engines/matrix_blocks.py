@@ -79,7 +79,10 @@ def stacked(blocks: Sequence[Block]) -> Block:
 
 def _may_join(gates: Sequence[DirectGate], gate: DirectGate) -> bool:
     joined = [*gates, gate]
-    if any(each.controls for each in joined) or sum(len(each.flips) for each in joined) > LEAST_BITS:
+    if (
+        any(each.controls for each in joined)
+        or sum(len(each.flips) for each in joined) > LEAST_BITS
+    ):
         return False
     return not any(
         _is_odd(flip & read)
@@ -97,7 +100,9 @@ def _is_odd(mask: int) -> bool:
 def _places(gates: Sequence[DirectGate], qubits: int, bits: int) -> Places:
     """Solves for the indices at which the gates' bits are 0 and their controls are met."""
     conditions = [(read, False) for gate in gates for read in gate.reads]
-    conditions += [(mask, gates[0].values >> k & 1 == 1) for k, mask in enumerate(gates[0].controls)]
+    conditions += [
+        (mask, gates[0].values >> k & 1 == 1) for k, mask in enumerate(gates[0].controls)
+    ]
     free, offset = [1 << bit for bit in range(qubits)], 0
     for mask, value in conditions:
         # Giving up the highest leaves neighbouring groups close in memory.
@@ -152,7 +157,9 @@ def matrices_of(
     first, *others = jnp.unstack(jnp.where(is_given, jax.lax.complex(*parts), 1), axis=-3)
     for factor in others:
         first *= factor
-    identity = np.eye(first.shape[-1], dtype=bool).reshape((1,) * (first.ndim - 2) + first.shape[-2:])
+    identity = np.eye(first.shape[-1], dtype=bool).reshape(
+        (1,) * (first.ndim - 2) + first.shape[-2:]
+    )
     return jnp.where(jnp.where(is_finite[..., 0], entries.kept[None], identity), first, 0)
 
 

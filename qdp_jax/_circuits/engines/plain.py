@@ -34,7 +34,9 @@ class PlainEngine(Engine):
                 return _rotated(chunk, angles, [states])[0][0]
 
             def multiply() -> jax.Array:
-                return plain_matrices.applied(blocks.of(chunk), inputs, blocks.differ_by_row, states)
+                return plain_matrices.applied(
+                    blocks.of(chunk), inputs, blocks.differ_by_row, states
+                )
 
             return blocks.either(chunk, multiply, rotate), None
 
@@ -133,7 +135,9 @@ class _Blocks(NamedTuple):
         return jax.tree.map(lambda field: jnp.asarray(field)[chunk.block], self.stacked)
 
     def either(self, chunk: _Chunk, multiply: Callable[[], Any], rotate: Callable[[], Any]) -> Any:
-        return rotate() if self.stacked is None else jax.lax.cond(chunk.block >= 0, multiply, rotate)
+        return (
+            rotate() if self.stacked is None else jax.lax.cond(chunk.block >= 0, multiply, rotate)
+        )
 
 
 def _width_for(counts: Sequence[int]) -> int:

@@ -31,7 +31,10 @@ def undone(
 
 def _multiplied(places: Places, matrices: jax.Array, states: jax.Array) -> jax.Array:
     size, side = states.shape[1], matrices.shape[-1]
-    lines, groups = np.arange(side, dtype=np.int32), jnp.arange(max(size // side, 1), dtype=np.int32)
+    lines, groups = (
+        np.arange(side, dtype=np.int32),
+        jnp.arange(max(size // side, 1), dtype=np.int32),
+    )
     index = places.offset ^ _spanned(groups, places.group_images)[:, None]
     index ^= _spanned(lines, places.line_images)[None]
     exists = (groups < places.groups)[:, None] & (lines < places.lines)[None]

@@ -1,35 +1,34 @@
 """The device, as PennyLane's API sees it."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import pennylane as qml
-from pennylane.devices import ExecutionConfig, preprocess
+from pennylane.devices import ExecutionConfig
 from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.exceptions import DeviceError
-from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 
 from qdp_jax._core import checks
 from qdp_jax.compat._pennylane import (
     exact,
     frameworks,
     jax_support,
+    jobs,
     keys,
-    observables,
-    operations,
     parameters,
+    preparation,
     sampled,
-    snapshots,
+    translation,
 )
-from qdp_jax.compat._translation.simulation import Simulation
+from qdp_jax.compat._pennylane.simulation import Simulation
 
-_NAME = "qdp_jax.qubit"
+_NAME = preparation.NAME
 # All three run the adjoint kernels, which the parameters' framework differentiates through.
 _OWN_METHODS = "best", "backprop", "adjoint"
-_SHADOWS = ClassicalShadowMP, ShadowExpvalMP
 
 jax_support.restore()
 
@@ -103,35 +102,21 @@ class QubitDevice(qml.devices.Device):
         return dataclasses.replace(config, **changes)
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
-        config, pipeline = execution_config or ExecutionConfig(), qml.CompilePipeline()
-        pipeline.add_transform(preprocess.device_resolve_dynamic_wires, self.wires, False)
-        pipeline.add_transform(_name_measured_wires, self.wires)
-        pipeline.add_transform(parameters.widen)
-        if self._debugger is not None and self._debugger.active:
-            pipeline.add_transform(snapshots.record, self._debugger.snapshots)
-        # After the wires are checked, so that those which this adds need not be the device's.
-        pipeline.add_transform(qml.defer_measurements)
-        pipeline.add_transform(operations.decompose)
-        pipeline.add_transform(
-            preprocess.validate_measurements,
-            sample_measurements=lambda m: isinstance(m, (SampleMeasurement, *_SHADOWS)),
-            name=_NAME,
+        return preparation.pipeline(
+            self.wires, execution_config or ExecutionConfig(), self._debugger
         )
-        pipeline.add_transform(
-            preprocess.validate_observables, observables.is_supported, name=_NAME
-        )
-        pipeline.add_transform(observables.require_hermitian)
-        pipeline.add_transform(_prepare_shots, config.mcm_config.postselect_mode)
-        if config.gradient_method == "backprop":
-            pipeline.add_transform(preprocess.no_sampling, name=f"backprop + {_NAME}")
-        return pipeline
 
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
         config = execution_config or ExecutionConfig()
         with qml.QueuingManager.stop_recording():
-            return tuple(self._simulate(tape, k, config) for k, tape in enumerate(circuits))
+            planned = [self._planned(tape, k, config) for k, tape in enumerate(circuits)]
+            results = jobs.run_all([job for job, _ in planned])
+            return tuple(values(each) for (_, values), each in zip(planned, results, strict=True))
 
-    def _simulate(self, tape: Any, position: int, config: ExecutionConfig) -> Any:
+    def _planned(
+        self, tape: Any, position: int, config: ExecutionConfig
+    ) -> tuple[jobs.Job, Callable[[Sequence[Any]], Any]]:
+        """The tape's job, and the function from that job's results to the measurements' values."""
         numbers = _wire_numbers(tape)
         qubits = checks.qubit_count(max(len(numbers), 1))
         wanted = sampled.Sampled(tape, numbers) if tape.shots else exact.Exact(tape, numbers)
@@ -144,12 +129,12 @@ class QubitDevice(qml.devices.Device):
             framework = "jax"
         dtype = frameworks.state_dtype(values, framework)
         gates = [*tape.operations, *wanted.rotations]
-        stages, arrays = operations.translate(gates, numbers, np.finfo(dtype).dtype)
+        stages, arrays = translation.translate(gates, numbers, np.finfo(dtype).dtype)
+        arrays += wanted.arrays
         if wanted.readouts.shots:
             arrays.append(key)
-        simulation = Simulation(qubits, dtype, stages, wanted.readouts)
-        results = frameworks.run(simulation, arrays, framework, checks.is_wide(dtype))
-        return wanted.values(results, key)
+        job = jobs.Job(Simulation(qubits, dtype, stages, wanted.readouts), arrays, framework)
+        return job, functools.partial(wanted.values, key=key)
 
     def _next_key(self, position: int, values: Sequence[Any], framework: str) -> Any:
         if self._key is not None:
@@ -159,33 +144,12 @@ class QubitDevice(qml.devices.Device):
         return keys.draw_in_jax(self._random, values)
 
 
+# `quantum_fisher` asks this of a device before it takes the method that needs no spare wire.
+qml.devices.DefaultQubit.register(QubitDevice)
+
+
 def _wire_numbers(tape: Any) -> dict[Any, int]:
     """Numbers the wires. A first operation's come first, so that its state needs no reordering."""
-    first = [op.wires for op in tape.operations[:1] if operations.may_start(op)]
+    first = [op.wires for op in tape.operations[:1] if translation.may_start(op)]
     wires = qml.wires.Wires.all_wires([*first, *(m.wires for m in tape.measurements), tape.wires])
     return {wire: number for number, wire in enumerate(wires)}
-
-
-@qml.transform
-def _name_measured_wires(tape: Any, wires: Any) -> Any:
-    """Checks the wires. With none on the device, they are in the order of `default.qubit`."""
-    if wires is None:
-        wires = tape.wires
-        used = len(tape.op_wires)
-        if set(tape.op_wires) == set(range(used)) and set(wires) == set(range(len(wires))):
-            wires = qml.wires.Wires(range(len(wires)))
-    return preprocess.validate_device_wires(tape, wires, name=_NAME)
-
-
-@qml.transform
-def _prepare_shots(tape: Any, postselect_mode: Any) -> Any:
-    postselects = tape.shots and any(isinstance(op, qml.Projector) for op in tape.operations)
-    if postselects and postselect_mode != "fill-shots":
-        raise DeviceError(
-            f'Postselection with shots needs postselect_mode="fill-shots" on {_NAME}.'
-        )
-    if tape.shots and any(isinstance(m.obs, qml.SparseHamiltonian) for m in tape.measurements):
-        raise DeviceError(f"SparseHamiltonian is not supported with shots on {_NAME}.")
-    if any(isinstance(measurement, _SHADOWS) for measurement in tape.measurements):
-        return qml.transforms.broadcast_expand(tape)
-    return (tape,), preprocess.null_postprocessing

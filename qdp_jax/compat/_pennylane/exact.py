@@ -13,13 +13,16 @@ from pennylane.measurements import (
     VarianceMP,
 )
 
-from qdp_jax.compat._pennylane import observables
+from qdp_jax.compat._pennylane import observables, parameters
 from qdp_jax.compat._pennylane.measurements import Numbers, by_qubit, one_or_all, renumbered
-from qdp_jax.compat._translation.simulation import Readouts
+from qdp_jax.compat._pennylane.simulation import Readouts
+
+# The variance of a longer sum is not taken from its square, term by term.
+_MOST_SQUARED_TERMS = 24
 
 
 class Exact:
-    """The measurements of a tape without shots."""
+    """The measurements of a tape without shots. `arrays` are arguments for the `readouts`."""
 
     rotations = ()
 
@@ -27,10 +30,12 @@ class Exact:
         self._numbers = numbers
         self._words: dict[str, int] = {}
         self._marginals: list[tuple[int, ...]] = []
+        self._variances: list[tuple[str, ...]] = []
+        self.arrays: list[Any] = []
         self._needs_state = False
         self._values = [self._planned(measurement) for measurement in tape.measurements]
         words, marginals = tuple(self._words), tuple(self._marginals)
-        self.readouts = Readouts(words, marginals, state=self._needs_state)
+        self.readouts = Readouts(words, marginals, tuple(self._variances), state=self._needs_state)
 
     def values(self, results: Sequence[Any], key: Any) -> Any:
         return one_or_all([value(results) for value in self._values])
@@ -56,6 +61,8 @@ class Exact:
         return lambda results: observables.nan_unless_hermitian(sentence, total(results))
 
     def _variance(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
+        if len(sentence) > _MOST_SQUARED_TERMS:
+            return self._long_variance(sentence)
         # A constant changes no variance, and the rounding of its square would swamp a small one.
         centred = qml.pauli.PauliSentence(
             {word: weight * (1.0 if word else 0.0) for word, weight in sentence.items()}
@@ -65,23 +72,46 @@ class Exact:
             sentence, square(results) - mean(results) ** 2
         )
 
+    def _long_variance(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
+        terms = {word: weight for word, weight in sentence.items() if word}
+        number = len(self._variances)
+        self._variances.append(tuple(map(self._text, terms)))
+        self.arrays.append(_real_vector(list(terms.values())))
+
+        def value(results: Sequence[Any]) -> Any:
+            result = results[bool(self._words) + len(self._marginals) + number]
+            return observables.nan_unless_hermitian(sentence, result[()])
+
+        return value
+
+    def _text(self, word: Any) -> str:
+        return " ".join(sorted([f"{p}{self._numbers[wire]}" for wire, p in word.items()])) or "I"
+
     def _sum(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
-        columns = []
-        for word in sentence:
-            text = " ".join(sorted(f"{p}{self._numbers[wire]}" for wire, p in word.items()))
-            columns.append(self._words.setdefault(text or "I", len(self._words)))
+        columns = [self._words.setdefault(self._text(word), len(self._words)) for word in sentence]
         weights = list(sentence.values())
         if len(weights) == 1 and type(weights[0]) in (int, float) and weights[0] == 1:
-            return lambda results: results[0][..., columns[0]][()]
+            return lambda results: _column(results[0], columns[0])
 
         def total(results: Sequence[Any]) -> Any:
-            terms, factors = results[0][..., np.array(columns)], qml.math.stack(weights)
-            if "complex" in qml.math.get_dtype_name(factors):
-                factors = qml.math.real(factors)
-            factors = qml.math.reshape(_like(factors, terms), (1,) * (terms.ndim - 1) + (-1,))
-            return qml.math.sum(terms * factors, axis=-1)
+            terms = results[0]
+            if columns != list(range(terms.shape[-1])):
+                terms = terms[..., np.array(columns)]
+            factors = _like(_real_vector(weights), terms)
+            return (terms * factors.reshape((1,) * (terms.ndim - 1) + (-1,))).sum(-1)
 
         return total
+
+
+def _column(values: Any, number: int) -> Any:
+    return values[number] if values.ndim == 1 else values[..., number]
+
+
+def _real_vector(weights: Sequence[Any]) -> Any:
+    if all(isinstance(x, int | float | complex | np.generic | np.ndarray) for x in weights):
+        return np.array(weights).real.astype(float)
+    vector = qml.math.stack(weights)
+    return qml.math.real(vector) if parameters.has_complex_type(vector) else vector
 
 
 def _has_scalar_weights(sentence: Any) -> bool:

@@ -1,6 +1,8 @@
 """Runs a simulation on the arrays of NumPy, Autograd, JAX or PyTorch, with their derivatives."""
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import autograd.extend
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pennylane as qml
 
+from qdp_jax._core.devices import default_device
 from qdp_jax._interop import derivatives
 from qdp_jax.compat._pennylane.parameters import dtype_name
 
@@ -51,7 +54,8 @@ def run(
         from qdp_jax._interop import torch_autograd
 
         return torch_autograd.apply(function, arrays, is_wide)
-    return _on_host(function, is_wide, *arrays)
+    wanted = tuple(k for k, x in enumerate(arrays) if isinstance(x, autograd.extend.Box))
+    return _on_host(_Call(function, is_wide, default_device(), wanted), *arrays)
 
 
 def _jax_argument(array: Any) -> Any:
@@ -59,18 +63,46 @@ def _jax_argument(array: Any) -> Any:
     return array if isinstance(array, jnp.ndarray) else np.array(array)
 
 
+@dataclasses.dataclass
+class _Call:
+    """If some inputs are `wanted`, the forward pass keeps what their gradients start from."""
+
+    function: derivatives.Function
+    is_wide: bool
+    device: Any
+    wanted: tuple[int, ...] = ()
+    saved: derivatives.Saved | None = None
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        # 64-bit mode cannot be switched on for part of a caller's trace, so this leaves the trace.
+        with jax.core.eval_context(), jax.enable_x64(self.is_wide), jax.default_device(self.device):
+            yield
+
+
 @autograd.extend.primitive
-def _on_host(function: derivatives.Function, is_wide: bool, *arrays: Any) -> tuple[Any, ...]:
-    # 64-bit mode cannot be switched on for part of a caller's trace, so this leaves the trace.
-    with jax.core.eval_context(), jax.enable_x64(is_wide):
-        return tuple(map(np.array, derivatives.run(function, *map(np.asarray, arrays))))
+def _on_host(call: _Call, *arrays: Any) -> tuple[Any, ...]:
+    with call.scope():
+        results, call.saved = derivatives.run_and_save(
+            call.function, [np.array(x) for x in arrays], call.wanted, conjugates=False
+        )
+        return tuple(map(np.array, results))
 
 
 def _pullback(positions: Sequence[int], _: Any, arguments: Sequence[Any], __: Any) -> Any:
-    function, is_wide, *arrays = arguments
-    wanted = tuple(position - 2 for position in positions)
-    pullback = derivatives.Pullback(function, len(arrays), wanted, conjugates=False)
-    return lambda gradients: tuple(_on_host(pullback, is_wide, *arrays, *gradients))
+    call, *arrays = arguments
+    wanted = tuple(position - 1 for position in positions)
+
+    def pull_back(gradients: Any) -> tuple[Any, ...]:
+        given = [*arrays, *gradients]
+        is_last = not any(isinstance(x, autograd.extend.Box) for x in given)
+        if is_last and call.saved is not None and wanted == call.wanted:
+            with call.scope():
+                return tuple(map(np.array, call.saved(list(map(np.asarray, gradients)))))
+        function = derivatives.Pullback(call.function, len(arrays), wanted, conjugates=False)
+        return tuple(_on_host(_Call(function, call.is_wide, call.device), *given))
+
+    return pull_back
 
 
 autograd.extend.defvjp_argnums(_on_host, _pullback)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qdp_jax.compat._pennylane import exponentials
+from qdp_jax._circuits.gates import GATES
+from qdp_jax.compat._pennylane import exponentials, parameters
 
 # Decomposing these goes through angles that are inexact, and have no derivative in places.
 GIVEN = qml.QubitUnitary, qml.SpecialUnitary, qml.DiagonalQubitUnitary
@@ -17,6 +18,7 @@ _CONTROLLED = {
     "ControlledQubitUnitary",
     "MultiControlledX",
 }
+_PLAIN_GATES = {getattr(qml, kind.pennylane) for kind in GATES.values() if kind.pennylane}
 
 
 def is_matrix(op: Any) -> bool:
@@ -56,6 +58,20 @@ def _is_fixed_root(op: Any) -> bool:
         if np.any(np.real(qml.math.toarray(op.z)) % 1):
             return True
     return _is_fixed_root(op.base)
+
+
+def has_real_generator(op: Any) -> bool:
+    return not parameters.has_complex_type(parameters.tensor(op.data[0]))
+
+
+def is_unitary(op: Any, values: Any, real: np.dtype) -> bool:
+    """Whether the operation's matrix is, to rounding. Under `jit` its class has to say so."""
+    if isinstance(op, qml.Projector):
+        return False
+    if (known := parameters.known_value(values)) is None:
+        return isinstance(op, (*GIVEN, qml.ops.Evolution)) or type(op) in _PLAIN_GATES
+    errors = known @ known.conj().mT - np.eye(known.shape[-1])
+    return bool(np.all(np.abs(errors) <= 100 * np.finfo(real).eps))
 
 
 def matrix(op: Any) -> Any:

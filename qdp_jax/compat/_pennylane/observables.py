@@ -21,8 +21,7 @@ def is_supported(observable: Any) -> bool:
     return observable.has_diagonalizing_gates or isinstance(observable, qml.SparseHamiltonian)
 
 
-@qml.transform
-def require_hermitian(tape: Any) -> Any:
+def require_hermitian(tape: Any) -> None:
     """Refuses a sum of Pauli products with complex weights, whose values are not real."""
     for measurement in tape.measurements:
         sentence = getattr(measurement.obs, "pauli_rep", None)
@@ -31,7 +30,6 @@ def require_hermitian(tape: Any) -> Any:
                 f"The observable {measurement.obs} is not Hermitian, which is not supported with "
                 "qdp_jax.qubit. Measure its Hermitian and anti-Hermitian parts apart."
             )
-    return (tape,), qml.devices.preprocess.null_postprocessing
 
 
 def nan_unless_hermitian(sentence: Any, values: Any) -> Any:

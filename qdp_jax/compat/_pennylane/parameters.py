@@ -1,5 +1,6 @@
 """Operations' parameters, of any framework and type, in forms that are safe to compute with."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,17 +15,22 @@ _WIDER = {
     **dict.fromkeys(("uint32", "uint64"), "float64"),
     **dict.fromkeys(("float16", "bfloat16"), "float32"),
 }
+_SEQUENCES = list, tuple
 
 
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
+def leaves(values: Sequence[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            found += leaves(value)
+        else:
+            found.append(value)
+    return found
 
 
 def tensor(value: Any) -> Any:
     """Nested lists as one array. Anything else stays as it is."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return qml.math.stack([tensor(item) for item in value])
     return value
 
@@ -35,15 +41,15 @@ def dtype_name(value: Any) -> str:
     return dtype.type.__name__ if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
-@qml.transform
-def widen(tape: Any) -> Any:
+def widened(tape: Any) -> Any:
     """Gives short and unsigned parameters a type in which arithmetic is right."""
-    if any(dtype_name(leaf) in _WIDER for leaf in leaves(tape.data)):
+    by_type = {getattr(leaf, "dtype", None): leaf for leaf in leaves(tape.data)}
+    if any(dtype_name(leaf) in _WIDER for leaf in by_type.values()):
         tape = tape.copy(
             operations=[_with_wide_parameters(op) for op in tape.operations],
             measurements=[_with_wide_parameters(m) for m in tape.measurements],
         )
-    return (tape,), qml.devices.preprocess.null_postprocessing
+    return tape
 
 
 def _with_wide_parameters(item: Any) -> Any:

@@ -14,7 +14,7 @@ from pennylane.measurements import (
 )
 
 from qdp_jax.compat._pennylane.measurements import Numbers, by_qubit, one_or_all, renumbered
-from qdp_jax.compat._translation.simulation import Readouts
+from qdp_jax.compat._pennylane.simulation import Readouts
 
 
 class Sampled:
@@ -24,6 +24,8 @@ class Sampled:
         rotations: The gates that turn every measurement into one of the computational basis, so
             that one set of samples serves them all. Empty if the measurements need several sets.
     """
+
+    arrays = ()
 
     def __init__(self, tape: Any, numbers: Numbers) -> None:
         self._tape, self._numbers = tape, numbers

@@ -13,7 +13,7 @@ from qiskit.quantum_info import Operator, SparsePauliOp
 
 from qdp_jax.compat._qiskit import matrices
 
-# An evolution whose terms do not commute takes about 3 · 4**qubits rotations.
+# An evolution whose terms do not commute takes a dense matrix, and 2**qubits rotations.
 _MAX_EVOLUTION_QUBITS = 5
 _NOT_UNITARY = {
     circuit.Measure: " Call `remove_final_measurements`, and use qdp_jax.sample.",

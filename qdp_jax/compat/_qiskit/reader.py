@@ -6,7 +6,7 @@ from typing import Any
 from qiskit.circuit import ParameterExpression, QuantumCircuit
 
 from qdp_jax._circuits.gates import GATES
-from qdp_jax.compat._qiskit import definitions
+from qdp_jax.compat._qiskit import definitions, matrices
 from qdp_jax.compat._translation.expressions import Expression
 from qdp_jax.compat._translation.layers import GLOBAL_PHASE
 from qdp_jax.compat._translation.parametrised import Builder, ParametrisedCircuit
@@ -48,7 +48,13 @@ class _Reader:
                 theta, phi, lam = map(self._angle, instruction.params)
                 for part, angle in ("p", lam), ("ry", theta), ("p", phi):
                     self.builder.gate(_GATES[part], places, angle)
-            elif name != "id":
+            elif name == "id":
+                continue
+            elif (name is None or len(places) > 2) and (
+                matrix := matrices.fixed_matrix(instruction.operation)
+            ):
+                self.builder.add(matrix, places)
+            else:
                 self.read(definitions.exact(instruction.operation), places)
 
     def _angle(self, value: Any) -> Expression:

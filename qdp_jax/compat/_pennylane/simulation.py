@@ -1,0 +1,165 @@
+"""A tape's structure and readouts, as a hashable JAX function of a few arrays."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qdp_jax._circuits import readout
+from qdp_jax._circuits.gates import Gate
+from qdp_jax._circuits.states import Contents, JoinedContents, Options
+from qdp_jax._encodings.families.base import Encoding
+from qdp_jax._encodings.spec import EncoderSpec
+
+
+class Start(NamedTuple):
+    """The state of the first `qubits` wires: an array, encoded unless `encoding` is None."""
+
+    encoding: Encoding | None
+    qubits: int
+
+
+class Gates(NamedTuple):
+    """`first_columns` says where the angles are, for each gate that has some."""
+
+    gates: tuple[Gate, ...]
+    first_columns: tuple[int, ...]
+
+
+class Product(NamedTuple):
+    """A product with a matrix that is too large for `Circuit`, or is not unitary, in plain XLA.
+
+    It acts only where each (wire, value) of `controls` is met. A matrix of one column prepares a
+    state, on wires that are at |0⟩.
+    """
+
+    wires: tuple[int, ...]
+    controls: tuple[tuple[int, bool], ...] = ()
+    normalises: bool = False
+
+
+Stage = Start | Gates | Product
+
+
+class Readouts(NamedTuple):
+    """The results, in this order, as far as they are asked for.
+
+    Attributes:
+        words: Pauli strings, whose expectations come as one array.
+        marginals: For each array of probabilities, its wires.
+        variances: For each, the strings of a sum. Its weights are one of the arguments.
+        sampled: The wires that are sampled, `shots` times. The last argument is then a random key.
+        state: Whether the state is wanted.
+    """
+
+    words: tuple[str, ...] = ()
+    marginals: tuple[tuple[int, ...], ...] = ()
+    variances: tuple[tuple[str, ...], ...] = ()
+    sampled: tuple[int, ...] = ()
+    shots: int = 0
+    state: bool = False
+
+    @property
+    def result_count(self) -> int:
+        others = sum(map(bool, (self.words, self.shots, self.state)))
+        return len(self.marginals) + len(self.variances) + others
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Takes the rows' own angles, the shared ones, and an array for each other stage and readout."""
+
+    qubits: int
+    dtype: np.dtype
+    stages: tuple[Stage, ...]
+    readouts: Readouts
+
+    @property
+    def compiles_itself(self) -> bool:
+        """Whether it has only operations whose compiled code serves other circuits too."""
+        has_products = any(isinstance(stage, Product) for stage in self.stages)
+        return not has_products and not self.readouts.variances
+
+    @property
+    def gate_count(self) -> int:
+        runs = (stage.gates for stage in self.stages if isinstance(stage, Gates))
+        return sum(len(gate.places) for gates in runs for gate in gates)
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        wanted, others = self.readouts, iter(arrays[2:])
+        source = self._evolved(arrays[:2], others)
+        if wanted.result_count > 1 or wanted.variances:
+            # Each readout of a circuit would run it again.
+            source = _state(source)
+        results = []
+        if wanted.words:
+            results.append(readout.expectation(source, wanted.words, order="big"))
+        for wires in wanted.marginals:
+            results.append(readout.probabilities(source, wires, order="big"))
+        for words in wanted.variances:
+            results.append(_variance(source, words, next(others)))
+        if wanted.shots:
+            key = next(others)
+            results.append(readout.sample(key, source, wanted.shots, wanted.sampled, order="big"))
+        return [*results, _state(source)] if wanted.state else results
+
+    def _evolved(self, angles: tuple[jax.Array, ...], others: Iterator[jax.Array]) -> Any:
+        """The states, or the contents that give them."""
+        options = Options(self.qubits, "big", self.dtype.name, "nan", None)
+        source: Any = None
+        for stage in self.stages:
+            if isinstance(stage, Start):
+                source = self._started(stage, next(others))
+            elif isinstance(stage, Product):
+                source = self._multiplied(stage, next(others).astype(self.dtype), _state(source))
+            else:
+                initial = None if source is None else _state(source)
+                batch = max((np.shape(x)[:-1] for x in (*angles, initial)), key=len)
+                source = JoinedContents(
+                    options, stage.gates, angles, initial, batch, stage.first_columns
+                )
+        return source
+
+    def _started(self, start: Start, x: jax.Array) -> jax.Array:
+        if start.encoding is not None:
+            x = EncoderSpec(start.encoding, self.dtype)(x)
+        # The other wires are the low bits, and 0.
+        spare = (1 << (self.qubits - start.qubits)) - 1
+        padding = [(0, 0, 0)] * (x.ndim - 1) + [(0, spare, spare)]
+        x = jnp.asarray(x, self.dtype)
+        return jax.lax.pad(x, np.zeros((), self.dtype), padding) if spare else x
+
+    def _multiplied(self, stage: Product, matrix: jax.Array, states: jax.Array) -> jax.Array:
+        axes = [wire - self.qubits for wire in stage.wires]
+        last, bits = list(range(-len(axes), 0)), (2,) * self.qubits
+        moved = jnp.moveaxis(states.reshape(*states.shape[:-1], *bits), axes, last)
+        columns = moved.reshape(*states.shape[:-1], -1, 1 << len(axes))[..., : matrix.shape[-1]]
+        with jax.numpy_rank_promotion("allow"):
+            product = jnp.einsum("...ij,...rj->...ri", matrix, columns, precision="highest")
+            batch = product.shape[:-2]
+            result = jnp.moveaxis(product.reshape(*batch, *bits), last, axes).reshape(*batch, -1)
+            index = jnp.arange(1 << self.qubits, dtype=np.int32)
+            for wire, value in stage.controls:
+                bit = (index >> (self.qubits - 1 - wire)) & 1
+                result = jnp.where(bit == int(value), result, states)
+        if not stage.normalises:
+            return result
+        norm = jnp.linalg.norm(result, axis=-1, keepdims=True)
+        # An impossible outcome leaves only rounding errors, which must not be taken for a state.
+        return result / jnp.where(norm > 64 * jnp.finfo(norm.dtype).eps, norm, np.nan)
+
+
+def _state(source: Contents | jax.Array) -> jax.Array:
+    return source.states() if isinstance(source, Contents) else source
+
+
+def _variance(states: jax.Array, words: tuple[str, ...], weights: jax.Array) -> jax.Array:
+    """‖(H − ⟨H⟩) ψ‖², in time that is linear in the terms. The cotangent of ⟨H⟩ is 2 conj(H ψ)."""
+    values, pull_back = jax.vjp(lambda x: readout.expectation(x, words, order="big"), states)
+    weights = jnp.broadcast_to(weights.astype(values.dtype), values.shape)
+    mean = (values * weights).sum(-1, keepdims=True)
+    rest = pull_back(weights)[0].conj() / 2 - mean * states
+    return (rest.real**2 + rest.imag**2).sum(-1)
