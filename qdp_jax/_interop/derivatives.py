@@ -14,7 +14,7 @@ from qdp_jax._core import devices, memory
 from qdp_jax._core.programs import MAX_PROGRAMS, compiled
 
 # From arrays to arrays. It must be hashable, since it keys its compiled code. If it has a true
-# `compiles_itself`, it is called as it is on host data.
+# `compiles_itself`, it is called as it is on host data. It may have a `shortcut` for a CPU too.
 Function = Callable[..., Sequence[jax.Array]]
 # From a gradient for each floating-point output to those of the wanted inputs.
 Saved = Callable[[Sequence[Any]], Sequence[jax.Array]]
@@ -40,6 +40,10 @@ def run_and_save(
     function: Function, arrays: Sequence[Any], wanted: tuple[int, ...], conjugates: bool
 ) -> tuple[Sequence[jax.Array], Saved | None]:
     """The results, and the backward pass from what they were made of, unless that is too large."""
+    is_on_host = all(isinstance(x, np.ndarray) for x in arrays)
+    if is_on_host and hasattr(function, "shortcut") and devices.is_host(devices.default_device()):
+        if found := function.shortcut(arrays, wanted):
+            return found
     if not wanted:
         return run(function, *arrays), None
     if _is_direct(function, arrays):

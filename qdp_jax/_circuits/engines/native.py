@@ -5,6 +5,7 @@ serves many circuits. The arrays may have any batch axes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +79,50 @@ class NativeEngine(Engine):
         padded = np.zeros(max(1 << len(packed).bit_length(), _LEAST_NUMBERS), np.int32)
         padded[: len(packed)] = packed
         return padded
+
+
+class NativeExpectations:
+    """Expectations of a circuit from |0⟩, and their gradient in the angles, by one call each way.
+
+    Outside `jit`, JAX takes longer to differentiate two operations than a small circuit takes to run.
+    """
+
+    def __init__(self, schedule: Schedule, paulis: Sequence[Pauli], dtype: np.dtype) -> None:
+        self._schedule, self._dtype, self._masks = schedule, dtype, np.array(paulis, np.int32)
+        self._packed = functools.cache(
+            lambda wanted: NativeEngine()._packed(schedule, schedule.sources, np.nan, wanted, True)
+        )
+
+    def forward(self, own: np.ndarray, shared: np.ndarray) -> tuple[jax.Array, jax.Array]:
+        """The expectations, and the states."""
+        static = self._schedule.qubits, self._dtype
+        return programs.run(_measured, static, self._packed(_NOTHING), self._masks, own, shared)
+
+    def backward(
+        self, own: np.ndarray, shared: np.ndarray, wanted: Wanted, states: jax.Array, weights: Any
+    ) -> Cotangents:
+        arrays = self._packed(wanted), self._masks, own, shared, states, weights
+        return programs.run(_pull_back_measured, (wanted,), *arrays)
+
+
+def _measured(
+    qubits: int, dtype: np.dtype, packed: jax.Array, masks: jax.Array, *angles: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    states = _states(qubits, dtype, packed, *angles)
+    return _expectations(masks, states), states
+
+
+def _pull_back_measured(
+    wanted: Wanted,
+    packed: jax.Array,
+    masks: jax.Array,
+    own: jax.Array,
+    shared: jax.Array,
+    states: jax.Array,
+    weights: jax.Array,
+) -> Cotangents:
+    cotangents = _pull_back_expectations(masks, states, weights.astype(own.dtype))
+    return _pull_back(wanted, packed, own, shared, states, cotangents)
 
 
 def _is_eager(inputs: Inputs) -> bool:

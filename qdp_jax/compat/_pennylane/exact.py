@@ -108,7 +108,7 @@ def _column(values: Any, number: int) -> Any:
 
 
 def _real_vector(weights: Sequence[Any]) -> Any:
-    if all(isinstance(x, int | float | complex | np.generic | np.ndarray) for x in weights):
+    if all(isinstance(x, parameters.CONSTANTS) for x in weights):
         return np.array(weights).real.astype(float)
     vector = qml.math.stack(weights)
     return qml.math.real(vector) if parameters.has_complex_type(vector) else vector

@@ -21,8 +21,6 @@ from qdp_jax._circuits.angles import as_real
 from qdp_jax.compat._pennylane import parameters
 from qdp_jax.compat._translation import angles
 
-_CONSTANTS = int, float, complex, np.ndarray, np.generic
-
 
 class Form(enum.Enum):
     ANGLES = enum.auto()
@@ -39,7 +37,7 @@ class _Kind(NamedTuple):
     shape: tuple[int, ...]
     rank: int
     form: Form
-    divisor: int
+    divisor: float
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -69,9 +67,9 @@ class Gathering:
         self._kinds: list[_Kind] = []
         self._values: list[list[Any]] = []
 
-    def add(self, value: Any, rank: int = 0, form: Form = Form.ANGLES, divisor: int = 1) -> Place:
+    def add(self, value: Any, rank: int = 0, form: Form = Form.ANGLES, divisor: float = 1) -> Place:
         value = parameters.tensor(value)
-        array_type = None if isinstance(value, _CONSTANTS) else (type(value), value.dtype)
+        array_type = None if isinstance(value, parameters.CONSTANTS) else (type(value), value.dtype)
         key = array_type, tuple(getattr(value, "shape", ())), rank, form, divisor
         kind = self._numbers.setdefault(key, len(self._kinds))
         if kind == len(self._kinds):
@@ -121,12 +119,12 @@ class Gathering:
             stacked = qml.math.stack([qml.math.real(stacked), qml.math.imag(stacked)], axis=-1)
         flat = stacked.reshape((*kind.batch, kind.width * len(values)))
         flat = _as_angles(flat, self._real)
-        return flat / kind.divisor if kind.divisor > 1 else flat
+        return flat / kind.divisor if kind.divisor != 1 else flat
 
 
 def _stacked(values: Sequence[Any], axis: int) -> Any:
     first = values[0]
-    if isinstance(first, _CONSTANTS):
+    if isinstance(first, parameters.CONSTANTS):
         return np.array(values).swapaxes(0, axis)
     if isinstance(first, autograd.extend.Box):
         return _stacked_in_autograd(axis, *values)

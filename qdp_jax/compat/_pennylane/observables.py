@@ -15,6 +15,8 @@ _TOLERANCE = 1e-6
 
 def is_supported(observable: Any) -> bool:
     if isinstance(observable, qml.ops.CompositeOp):
+        if observable.pauli_rep is not None:
+            return True
         return all(map(is_supported, observable.operands))
     if isinstance(observable, qml.ops.SymbolicOp):
         return is_supported(observable.base)

@@ -16,6 +16,8 @@ _WIDER = {
     **dict.fromkeys(("float16", "bfloat16"), "float32"),
 }
 _SEQUENCES = list, tuple
+# Values that no framework is differentiating.
+CONSTANTS = int, float, complex, np.ndarray, np.generic
 
 
 def leaves(values: Sequence[Any]) -> list[Any]:
@@ -33,6 +35,10 @@ def tensor(value: Any) -> Any:
     if isinstance(value, _SEQUENCES):
         return qml.math.stack([tensor(item) for item in value])
     return value
+
+
+def is_constant_scalar(value: Any) -> bool:
+    return isinstance(value, CONSTANTS) and not getattr(value, "ndim", 0)
 
 
 def dtype_name(value: Any) -> str:

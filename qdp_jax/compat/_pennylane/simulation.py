@@ -1,7 +1,9 @@
 """A tape's structure and readouts, as a hashable JAX function of a few arrays."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._circuits import readout
+from qdp_jax._circuits.engines.interface import Wanted
+from qdp_jax._circuits.engines.native import NativeExpectations
 from qdp_jax._circuits.gates import Gate
+from qdp_jax._circuits.observables import pauli
+from qdp_jax._circuits.recipe import Recipe
+from qdp_jax._circuits.schedule import Phases
+from qdp_jax._core import cpu_engine
 from qdp_jax._circuits.states import Contents, JoinedContents, Options
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.spec import EncoderSpec
+
+# A larger batch takes long enough to pay for idle wires to be left out, and for chunks.
+_MOST_SHORTCUT_AMPLITUDES = 1 << 18
 
 
 class Start(NamedTuple):
@@ -88,6 +99,23 @@ class Simulation:
         runs = (stage.gates for stage in self.stages if isinstance(stage, Gates))
         return sum(len(gate.places) for gates in runs for gate in gates)
 
+    def shortcut(self, arrays: Sequence[np.ndarray], wanted: tuple[int, ...]) -> Any:
+        """What `derivatives.run_and_save` returns, for a small circuit on a CPU, or else None."""
+        if len(arrays) != 2 or arrays[1].ndim > 1 or self.readouts != Readouts(self.readouts.words):
+            return None
+        is_small = math.prod(arrays[0].shape[:-1]) << self.qubits <= _MOST_SHORTCUT_AMPLITUDES
+        if not is_small or not self.readouts.words or cpu_engine.obstacle() is not None:
+            return None
+        native = _native_expectations(self)
+        values, states = native.forward(*arrays)
+
+        def pull_back(gradients: Sequence[Any]) -> list[jax.Array]:
+            flags = Wanted(0 in wanted, 1 in wanted, False)
+            results = native.backward(arrays[0], arrays[1], flags, states, gradients[0])
+            return [x for x in results if x is not None]
+
+        return [np.array(values)], pull_back
+
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         wanted, others = self.readouts, iter(arrays[2:])
         source = self._evolved(arrays[:2], others)
@@ -150,6 +178,16 @@ class Simulation:
         norm = jnp.linalg.norm(result, axis=-1, keepdims=True)
         # An impossible outcome leaves only rounding errors, which must not be taken for a state.
         return result / jnp.where(norm > 64 * jnp.finfo(norm.dtype).eps, norm, np.nan)
+
+
+@functools.lru_cache(128)
+def _native_expectations(simulation: Simulation) -> NativeExpectations:
+    (stage,), qubits = simulation.stages, simulation.qubits
+    assert isinstance(stage, Gates)
+    wires = tuple(reversed(range(qubits)))
+    paulis: list[Any] = [pauli(word, qubits, wires) for word in simulation.readouts.words]
+    schedule = Recipe(*stage, wires, True, Phases.RELATIVE).schedule(rotates_directly=True)
+    return NativeExpectations(schedule, paulis, simulation.dtype)
 
 
 def _state(source: Contents | jax.Array) -> jax.Array:

@@ -115,9 +115,11 @@ class _Translation:
                 self._run.places.append(self._angles.add(op.data[0], divisor=row.divisor))
         elif kind in (qml.MultiRZ, qml.PauliRot):
             letters = op.hyperparameters.get("pauli_word", "Z" * len(wires))
-            self._rotation(letters, wires, op.data[0])
+            self._rotation(letters, wires, self._angles.add(op.data[0]))
         elif kind is qml.GlobalPhase:
-            self._rotation("", (), 2.0 * parameters.tensor(op.data[0]))
+            self._rotation("", (), self._angles.add(op.data[0], divisor=0.5))
+        elif kind is qml.ApproxTimeEvolution:
+            self._product_formula(op)
         elif kind in _TEMPLATES:
             _TEMPLATES[kind](self, op, parameters.tensor(op.data[0]), wires)
         elif isinstance(op, qml.StatePrep):
@@ -138,10 +140,10 @@ class _Translation:
             if angles is not None:
                 self._run.places.append(angles._replace(offset=offset))
 
-    def _rotation(self, letters: str, wires: Wires, angle: Any) -> None:
+    def _rotation(self, letters: str, wires: Wires, angle: Place) -> None:
         moved = tuple(wire for letter, wire in zip(letters, wires, strict=True) if letter != "I")
         self._run.gates.append(_gate(PAULI_ROTATION, (moved,), letters.replace("I", "")))
-        self._run.places.append(self._angles.add(angle))
+        self._run.places.append(angle)
 
     def _matrix(self, op: Any, wires: Wires, controls: Wires, values: tuple[bool, ...]) -> None:
         is_small = 1 <= len(wires) <= MAX_WIRES
@@ -169,6 +171,31 @@ class _Translation:
         self._run = _Run([], [])
         self._stages += [stage, self._run]
         self._arrays.append(parameters.tensor(array))
+
+    def _product_formula(self, op: Any) -> None:
+        terms = {word: x for word, x in op.hyperparameters["hamiltonian"].pauli_rep.items() if word}
+        time, repeats = op.data[-1], op.hyperparameters["n"]
+        if not terms:
+            return
+        weights = qml.math.convert_like(2 / repeats * np.array(list(terms.values())), time)
+        place = self._angles.add(time * weights, 1)
+        for _ in range(repeats):
+            for offset, word in enumerate(terms):
+                wires = tuple([self._numbers[wire] for wire in word])
+                self._rotation("".join(word.values()), wires, place._replace(offset=offset))
+
+    def _singles_and_doubles(self, op: Any, weights: Any, wires: Wires) -> None:
+        singles, doubles = (
+            [tuple([self._numbers[wire] for wire in group]) for group in op.hyperparameters[name]]
+            for name in ("singles", "doubles")
+        )
+        bits = op.hyperparameters["hf_state"]
+        self._layer("x", [(wire,) for wire, bit in zip(wires, bits, strict=True) if bit])
+        for row, places, offset in (
+            (TABLE[qml.DoubleExcitation], doubles, len(singles)),
+            (TABLE[qml.SingleExcitation], singles, 0),
+        ):
+            self._layer(row.name, places, self._angles.add(weights, 1, divisor=row.divisor), offset)
 
     def _angle_embedding(self, op: Any, x: Any, wires: Wires) -> None:
         name = TABLE[op.hyperparameters["rotation"]].name
@@ -201,6 +228,7 @@ class _Translation:
 
 _IN_THREE = {qml.Rot: ("rz", "ry", "rz"), qml.CRot: ("crz", "cry", "crz")}
 _TEMPLATES: dict[type, Callable[..., None]] = {
+    qml.AllSinglesDoubles: _Translation._singles_and_doubles,
     qml.AngleEmbedding: _Translation._angle_embedding,
     qml.IQPEmbedding: _Translation._iqp_embedding,
     qml.StronglyEntanglingLayers: _Translation._strongly_entangling,
