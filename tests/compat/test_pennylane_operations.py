@@ -125,17 +125,12 @@ def test_the_gradient_through_a_matrix(x64):
     agree(*(jax.jit(jax.value_and_grad(node))(uniform(15) / 4) for node in both(circuit)))
 
 
-def test_a_template_adds_few_steps_to_a_trace():
-    from qdp_jax.compat._pennylane import operations
+def test_a_trace_does_not_grow_with_a_templates_depth():
+    def equations(layers):
+        node, _ = both(lambda w: [qml.StronglyEntanglingLayers(w, range(4)), qml.probs(0)][1])
+        return str(jax.make_jaxpr(node)(uniform(layers, 4, 3))).count(" = ")
 
-    wires = range(12)
-    gates = [
-        qml.AngleEmbedding(uniform(12), wires),
-        qml.StronglyEntanglingLayers(uniform(10, 12, 3), wires),
-    ]
-    gates += [gate(0.1, wire) for wire in wires for gate in (qml.RX, qml.RY)]
-    stages, _ = operations.translate(gates, dict(enumerate(wires)), np.dtype(float))
-    assert len(stages) == 1 + 2 * 10 + 2
+    assert equations(20) == equations(2)
 
 
 @pytest.mark.parametrize("is_trained", [False, True])

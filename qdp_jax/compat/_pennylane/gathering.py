@@ -5,6 +5,7 @@ are stacked at once, so the work and the graph grow with the kinds and not with 
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -159,9 +160,13 @@ autograd.extend.defjvp_argnums(_stacked_in_autograd, _stacked_tangents)
 
 def _special_unitaries(generators: Any) -> Any:
     count = generators.shape[-1]
+    rows = generators.reshape((-1, count))
+    function = functools.partial(qml.SpecialUnitary.compute_matrix, num_wires=count.bit_length() // 2)
+    if not isinstance(rows, jax.Array):
+        return function(rows)
+    # Given a batch, PennyLane would trace an exponential for each row.
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-        wires = count.bit_length() // 2
-        return qml.SpecialUnitary.compute_matrix(generators.reshape((-1, count)), wires)
+        return jax.vmap(function)(rows)
 
 
 def _as_angles(values: Any, real: np.dtype) -> Any:

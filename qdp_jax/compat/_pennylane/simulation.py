@@ -101,20 +101,25 @@ class Simulation:
 
     def shortcut(self, arrays: Sequence[np.ndarray], wanted: tuple[int, ...]) -> Any:
         """What `derivatives.run_and_save` returns, for a small circuit on a CPU, or else None."""
-        if len(arrays) != 2 or arrays[1].ndim > 1 or self.readouts != Readouts(self.readouts.words):
-            return None
+        readouts = self.readouts
+        needs_states = bool(readouts.marginals or readouts.state)
         is_small = math.prod(arrays[0].shape[:-1]) << self.qubits <= _MOST_SHORTCUT_AMPLITUDES
-        if not is_small or not self.readouts.words or cpu_engine.obstacle() is not None:
+        has_only_angles = len(arrays) == 2 and arrays[1].ndim == 1
+        if not (is_small and has_only_angles) or (wanted and needs_states) or cpu_engine.obstacle():
             return None
         native = _native_expectations(self)
         values, states = native.forward(*arrays)
+        results = [np.array(values)] if readouts.words else []
+        results += [_marginal(np.asarray(states), wires) for wires in readouts.marginals]
+        if readouts.state:
+            results.append(np.array(states))
 
         def pull_back(gradients: Sequence[Any]) -> list[jax.Array]:
             flags = Wanted(0 in wanted, 1 in wanted, False)
-            results = native.backward(arrays[0], arrays[1], flags, states, gradients[0])
-            return [x for x in results if x is not None]
+            found = native.backward(arrays[0], arrays[1], flags, states, gradients[0])
+            return [x for x in found if x is not None]
 
-        return [np.array(values)], pull_back
+        return results, pull_back
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         wanted, others = self.readouts, iter(arrays[2:])
@@ -185,9 +190,16 @@ def _native_expectations(simulation: Simulation) -> NativeExpectations:
     (stage,), qubits = simulation.stages, simulation.qubits
     assert isinstance(stage, Gates)
     wires = tuple(reversed(range(qubits)))
-    paulis: list[Any] = [pauli(word, qubits, wires) for word in simulation.readouts.words]
-    schedule = Recipe(*stage, wires, True, Phases.RELATIVE).schedule(rotates_directly=True)
+    paulis: list[Any] = [pauli(word, qubits, wires) for word in simulation.readouts.words or "I"]
+    schedule = Recipe(*stage, wires, True, Phases.ALL).schedule(rotates_directly=True)
     return NativeExpectations(schedule, paulis, simulation.dtype)
+
+
+def _marginal(states: np.ndarray, wires: tuple[int, ...]) -> np.ndarray:
+    batch, qubits = states.shape[:-1], states.shape[-1].bit_length() - 1
+    squares = (states.real**2 + states.imag**2).reshape(*batch, *(2,) * qubits)
+    measured_last = np.moveaxis(squares, [w - qubits for w in wires], range(-len(wires), 0))
+    return measured_last.reshape(*batch, 1 << qubits - len(wires), 1 << len(wires)).sum(-2)
 
 
 def _state(source: Contents | jax.Array) -> jax.Array:
