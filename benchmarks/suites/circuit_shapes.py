@@ -62,7 +62,7 @@ def _matrix(name: str, angles: jax.Array) -> jax.Array:
     )
 
 
-def _applied(form: str, matrix: jax.Array, wires: tuple[int, ...], states: jax.Array) -> jax.Array:
+def applied(form: str, matrix: jax.Array, wires: tuple[int, ...], states: jax.Array) -> jax.Array:
     """The gate as a matrix product, or as a sum of broadcast products that XLA fuses."""
     edges = sorted({*wires, *(wire + 1 for wire in wires), 0}, reverse=True)
     tensor = states.reshape(-1, *(1 << high - low for high, low in itertools.pairwise(edges)))
@@ -85,13 +85,13 @@ def _applied(form: str, matrix: jax.Array, wires: tuple[int, ...], states: jax.A
 def _plain(form: str, gates: Gates, weights: jax.Array, x: jax.Array) -> jax.Array:
     def layer(states: jax.Array, angles: jax.Array) -> tuple[jax.Array, None]:
         for (name, wires), each in zip(gates, angles, strict=True):
-            states = _applied(form, _matrix(name, each), wires, states)
+            states = applied(form, _matrix(name, each), wires, states)
         return states, None
 
     return models.plain_z(jax.lax.scan(layer, models.plain_start(x), weights)[0])
 
 
-def _compiled(model: models.Model, arguments: Any) -> Any:
+def compiled_step(model: models.Model, arguments: Any) -> Any:
     return functools.partial(models.step_of(model).lower(*arguments).compile(), *arguments)
 
 
@@ -111,7 +111,7 @@ def timed(cases: list[tuple[Callable[[int], Gates], int, int]]) -> Iterator[dict
             arguments = [jnp.asarray(random.uniform(0, 3, each), np.float32) for each in shapes]
             sides = {"ours": functools.partial(_ours, gates)}
             sides |= {form: functools.partial(_plain, form, gates) for form in ("product", "sum")}
-            pending.append({k: pool.submit(_compiled, f, arguments) for k, f in sides.items()})
+            pending.append({k: pool.submit(compiled_step, f, arguments) for k, f in sides.items()})
     for (shape, qubits, rows), futures in zip(cases, pending, strict=True):
         calls = {name: future.result() for name, future in futures.items()}
         for form in ("product", "sum"):

@@ -125,13 +125,13 @@ def _steps(sizes: list[tuple[int, int]]) -> Iterator[Row]:
         }
 
 
-def _random_circuit(seed: int, angles: Any) -> qdp_jax.Circuit:
-    """80 gates on 5 qubits, 60 of them with one of the angles."""
-    random, circuit = np.random.default_rng(seed), qdp_jax.Circuit(5)
-    wires, names = random.integers(5, size=80).tolist(), random.choice(["rx", "ry", "rz"], 60)
+def random_circuit(seed: int, angles: Any, qubits: int = 5) -> qdp_jax.Circuit:
+    """80 gates, 60 of them with one of the angles."""
+    random, circuit = np.random.default_rng(seed), qdp_jax.Circuit(qubits)
+    wires, names = random.integers(qubits, size=80).tolist(), random.choice(["rx", "ry", "rz"], 60)
     for number, wire in enumerate(wires):
         if number % 4 == 3:
-            circuit = circuit.cx((wire, (wire + 1 + number % 3) % 5))
+            circuit = circuit.cx((wire, (wire + 1 + number % min(3, qubits - 1)) % qubits))
         else:
             column = number - number // 4
             circuit = getattr(circuit, names[column])(angles[column], wire)
@@ -142,7 +142,7 @@ def _new_circuits() -> Iterator[Row]:
     angles = np.random.default_rng(0).uniform(0, 6, 60).tolist()
 
     def value(seed: int, angles: Any) -> jax.Array:
-        return qdp_jax.expectation(_random_circuit(seed, angles), "Z0")
+        return qdp_jax.expectation(random_circuit(seed, angles), "Z0")
 
     jobs = {"a new circuit": value, "a new circuit's gradient": jax.grad(value, 1)}
     for job, function in jobs.items():

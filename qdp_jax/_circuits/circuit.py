@@ -1,13 +1,13 @@
 """`Circuit`: records gates, and checks each as it is placed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from qdp_jax._circuits import arguments
+from qdp_jax._circuits import arguments, channels
 from qdp_jax._circuits.angles import as_angles
 from qdp_jax._circuits.calls import Joined, Run, flattened, followed_by, from_version_1, shared
 from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate
@@ -240,6 +240,48 @@ class Circuit:
         )
         return self._followed_by(Run((shared(gate),), (values,)), np.shape(values))
 
+    def pauli_channel(self, errors: Mapping[str, float]) -> "Circuit":
+        """Noise: at this point, at most one of these errors happens.
+
+        Args:
+            errors: Pauli products such as "X0" or "Z0 Z1", each with its probability.
+
+        Raises:
+            ValueError: If a probability is out of range, or they add up to more than 1.
+
+        Example:
+            >>> circuit = qdp_jax.Circuit(1).pauli_channel({"X0": 1.0})
+            >>> key = jax.random.key(0)
+            >>> qdp_jax.expectation(circuit, "Z0", key=key, trajectories=8).round(3).tolist()
+            -1.0
+        """
+        gates = channels.pauli_channel(errors, self.num_qubits)
+        return self._followed_by(Run(tuple(gates), ()), ())
+
+    def with_noise(
+        self, *, one_qubit: float = 0.0, two_qubit: float = 0.0, readout: float = 0.0
+    ) -> "Circuit":
+        """The circuit with depolarising noise after each of its gates so far.
+
+        Args:
+            one_qubit: The probability that X, Y or Z follows a one-qubit gate, each as likely.
+            two_qubit: That one of the Pauli products on a wider gate's wires, other than the
+                identity, follows it.
+            readout: That each measured bit is flipped.
+
+        Raises:
+            ValueError: If a probability is out of range.
+
+        Example:
+            >>> circuit = qdp_jax.Circuit(1).x().with_noise(one_qubit=0.3)
+            >>> key = jax.random.key(0)
+            >>> print(f"{qdp_jax.expectation(circuit, 'Z0', key=key, trajectories=20_000):.1f}")
+            -0.6
+        """
+        gates, angles = self._run()
+        noisy = tuple(map(shared, channels.with_noise(gates, one_qubit, two_qubit, readout)))
+        return self._of(self._options, Run(noisy, angles), self._initial, self._batch)
+
     def then(self, other: "Circuit") -> "Circuit":
         """This circuit followed by the gates of `other`. This one's order and options hold.
 
@@ -261,13 +303,15 @@ class Circuit:
         """The circuit that undoes this one.
 
         Raises:
-            ValueError: If this one has initial states.
+            ValueError: If this one has initial states, or noise.
         """
         if self._initial is not None:
             raise ValueError(
                 "A circuit with `initial` states has no adjoint. Build one without them."
             )
         gates, angles = self._run()
+        if any(gate.is_noisy for gate in gates):
+            raise ValueError("No circuit undoes noise. Take the adjoint first, and then add noise.")
         undone = tuple(gate._replace(inverted=not gate.inverted) for gate in reversed(gates))
         return self._of(self._options, Run(undone, angles[::-1]), None, self._batch)
 

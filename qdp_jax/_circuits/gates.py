@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from qdp_jax._circuits.parts import (
     Axis,
+    Channel,
     Cnot,
+    Depolarising,
     DirectRotation,
     Matrix,
+    Noise,
     Part,
     Rotation,
     about_x,
@@ -96,8 +99,10 @@ _ROWS = [
     GateKind("double_excitation", 4, 1, _DOUBLE, None, "DoubleExcitation", divisor=4),
 ]
 GATES = {kind.name: kind for kind in _ROWS}
-# These two are outside the table, since their arguments decide their wires and their parts.
-PAULI_ROTATION, UNITARY = "pauli_rotation", "unitary"
+# These are outside the table, since their arguments decide their wires and their parts.
+PAULI_ROTATION, UNITARY, PAULI_CHANNEL = "pauli_rotation", "unitary", "pauli_channel"
+# It has no place, and flips each measured bit wherever it stands.
+READOUT_ERROR = "readout_error"
 
 
 class Gate(NamedTuple):
@@ -109,6 +114,9 @@ class Gate(NamedTuple):
 
     A `UNITARY` has its matrix in place of angles. Its one place has the matrix's wires, from the
     lowest bit on, and then a wire for each of `control_values`.
+
+    `errors` are those of a `PAULI_CHANNEL`. `error_rate` is that of a `READOUT_ERROR`, or else of
+    depolarising noise after each place.
     """
 
     name: str
@@ -119,12 +127,20 @@ class Gate(NamedTuple):
     inverted: bool = False
     is_weak: bool = False
     control_values: tuple[bool, ...] = ()
+    errors: tuple[tuple[str, float], ...] = ()
+    error_rate: float = 0.0
+
+    @property
+    def is_noisy(self) -> bool:
+        return bool(self.errors or self.error_rate)
 
     @property
     def angles_per_place(self) -> int:
         if self.name == UNITARY:
             return 2 * math.prod(self.angle_shape)
-        return 1 if self.name == PAULI_ROTATION else GATES[self.name].angles
+        if self.name in GATES:
+            return GATES[self.name].angles
+        return 1 if self.name == PAULI_ROTATION else 0
 
     @property
     def angle_shape(self) -> tuple[int, ...]:
@@ -164,13 +180,18 @@ def _parts(name: str, letters: str, inverted: bool, rotates_directly: bool) -> S
 
 def parts_of(
     gate: Gate, first_angle: int, rotates_directly: bool = False
-) -> Iterator[Part | Matrix]:
+) -> Iterator[Part | Matrix | Noise]:
     """The call's parts in order, with their angles numbered from `first_angle`."""
+    if gate.name in (PAULI_CHANNEL, READOUT_ERROR):
+        yield from (Channel(wires, gate.errors) for wires in gate.places)
+        return
     if gate.name == UNITARY:
         (wires,) = gate.places
         count = len(wires) - len(gate.control_values)
         controls = tuple(zip(wires[count:], gate.control_values, strict=True))
         yield Matrix(wires[:count], controls, first_angle, gate.inverted)
+        if gate.error_rate:
+            yield Depolarising(wires, gate.error_rate)
         return
     parts = _parts(gate.name, gate.letters, gate.inverted, rotates_directly)
     stride = gate.angles_per_place if gate.has_gate_axis else 0
@@ -188,3 +209,5 @@ def parts_of(
             else:
                 controls = tuple([(wires[k], value) for k, value in part.controls])
                 yield DirectRotation(part.letters, placed, controls, part.multiple, column)
+        if gate.error_rate and wires:
+            yield Depolarising(wires, gate.error_rate)

@@ -1,6 +1,5 @@
-"""A readout of a circuit's states, which are made a chunk of rows at a time if they do not fit."""
+"""Runs a readout's job on all rows at once, or a chunk at a time if their states do not fit."""
 
-import abc
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -9,97 +8,95 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.operations import Evolve
+from qdp_jax._circuits.jobs import Job, NoisyJob, Readout
 from qdp_jax._circuits.schedule import Phases
 from qdp_jax._circuits.states import Contents
-from qdp_jax._core import chunks, devices, memory
+from qdp_jax._core import checks, chunks, devices, memory, programs
 from qdp_jax._core.primitive import Kernel, RowOp
 from qdp_jax._core.row_sharding import for_each_row, varying_alike
 
-# A backward pass holds the states, their cotangents, and at times a copy.
-_STATES_PER_ROW = 3
 # Larger chunks are no faster.
 _MOST_CHUNK_BYTES = 3 << 30
+_MOST_DRAWS = (1 << 31) - 1
 
 
-class Readout(abc.ABC):
-    """A hashable function of (..., 2**n) states, and perhaps of one more array."""
+class Randomness(NamedTuple):
+    """A readout's arguments of these names, checked. `trajectories` is None without noise."""
 
-    # Whether that array is one vector for all rows, unless `vmap` maps over it.
-    shares_its_operand = False
+    key: Any
+    shots: int | None
+    trajectories: int | None
 
-    @abc.abstractmethod
-    def __call__(self, states: jax.Array, *operand: jax.Array) -> jax.Array: ...
-
-    @abc.abstractmethod
-    def result(self, real: np.dtype) -> tuple[int, np.dtype]:
-        """The width and type of a row's result."""
+    @staticmethod
+    def of(contents: Contents, key: Any, shots: Any, trajectories: Any) -> "Randomness":
+        shots, trajectories = _count("shots", shots), _count("trajectories", trajectories)
+        if key is None and (shots is not None or contents.is_noisy):
+            cause = "`shots` need" if shots else "A noisy circuit needs"
+            raise ValueError(f"{cause} a `key`, such as jax.random.key(0).")
+        if contents.is_noisy and shots is None and trajectories is None:
+            raise ValueError("A noisy circuit needs `trajectories` or `shots`, to average over.")
+        if not any(gate.is_noisy and any(gate.places) for gate in contents.gates):
+            return Randomness(None if shots is None else key, shots, None)
+        return Randomness(key, shots, min(x for x in (shots, trajectories) if x is not None))
 
     @property
-    def working_values(self) -> int:
-        """The real numbers that it holds for each row, beside those for the states."""
-        return 0
+    def shots_at_once(self) -> int | None:
+        """The most that one state gets."""
+        return self.shots and -(-self.shots // (self.trajectories or 1))
+
+
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if (count := checks.whole_number(name, value, 1)) > _MOST_DRAWS:
+        raise MemoryError(
+            f"{count:,} {name} need {4 * count:,} bytes for each row, and the limit is "
+            f"{_MOST_DRAWS:,} at a time."
+        )
+    return count
 
 
 class _Budget(NamedTuple):
-    """A batch of up to `whole_rows` goes through at once, and a larger one in chunks."""
+    """A batch of up to `whole` bytes goes through at once, and a larger one in chunks."""
 
-    whole_rows: int
-    chunk_rows: int
+    whole: int
+    chunk: int
 
 
 @dataclasses.dataclass(frozen=True)
 class _Measured(RowOp):
-    """From the `arity` operands of `evolve`, or else the states, and then the readout's own."""
-
-    evolve: Evolve | None
-    arity: int
-    readout: Readout
-    real: np.dtype
-    budget: _Budget
-    has_shared_operand: bool
+    job: Job
+    whole_rows: int
+    chunk_rows: int
+    shared: tuple[int, ...] = ()
     implementation = None
 
-    @property
-    def shared(self) -> tuple[int, ...]:
-        of_evolve = () if self.evolve is None else self.evolve.shared
-        return (*of_evolve, self.arity) if self.has_shared_operand else of_evolve
-
     def unshared(self) -> "_Measured":
-        evolve = None if self.evolve is None else self.evolve.unshared()
-        return dataclasses.replace(self, evolve=evolve, has_shared_operand=False)
+        return dataclasses.replace(self, shared=())
 
     @property
-    def late_operand(self) -> int:
-        return self.arity
+    def late_operand(self) -> int | None:
+        return None if isinstance(self.job, NoisyJob) else self.job.arity
 
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
-        return self.readout.result(self.real)
+        return self.job.result()
 
     def composition(self, *operands: Any) -> Kernel | None:
         first = operands[0]
         shape = first.shape
         if first.sharding.mesh.explicit_axes:
             shape = first.sharding.shard_shape(shape)
-        return self.at_once if math.prod(shape[:-1]) <= self.budget.whole_rows else None
-
-    def at_once(self, *operands: jax.Array) -> jax.Array:
-        states = operands[0] if self.evolve is None else self.evolve(*operands[: self.arity])
-        return self.readout(states, *operands[self.arity :])
+        return self.job if math.prod(shape[:-1]) <= self.whole_rows else None
 
     def xla(self, *operands: jax.Array) -> jax.Array:
         rows = len(operands[0])
-        if rows <= self.budget.whole_rows:
-            return self.at_once(*operands)
-        cut = chunks.Chunks.of(rows, self.budget.chunk_rows)
+        if rows <= self.whole_rows:
+            return self.job(*operands)
+        cut = chunks.Chunks.of(rows, self.chunk_rows)
 
         def chunk(corner: jax.Array) -> jax.Array:
-            return self.at_once(
-                *(
-                    x if k in self.shared else cut.taken(x, corner[0])
-                    for k, x in enumerate(operands)
-                )
-            )
+            pairs = enumerate(operands)
+            return self.job(*(x if k in self.shared else cut.taken(x, corner[0]) for k, x in pairs))
 
         width, dtype = self.result()
         blank = jnp.zeros((rows, width), dtype)
@@ -111,43 +108,67 @@ def measured(
     wires: tuple[int, ...],
     phases: Phases,
     readout: Readout,
-    operand: Any,
+    randomness: Randomness,
     memory_limit: Any,
+    weights: Any = None,
 ) -> jax.Array:
-    """The readout of the states of `wires`. `operand` is the readout's own array, or None."""
+    """The readout of the states of `wires`."""
     dtype, rows = contents.dtype, math.prod(contents.batch)
-    real = np.finfo(dtype).dtype
-    width, result_type = readout.result(real)
-    result_bytes = rows * width * np.dtype(result_type).itemsize
-    memory.require_beside(contents.leaves, result_bytes, "The results", "Ask for less at a time.")
-    budget = _budget(contents, len(wires), readout, memory_limit)
-    evolve, operands = contents.evolution(wires, phases)
-    arity, is_shared = len(operands), operand is not None and readout.shares_its_operand
-    op = _Measured(evolve, arity, readout, real, budget, is_shared)
-    if operand is not None:
-        operands.append(operand)
-    # Under `vmap` or `jit` the batch may yet grow.
-    if rows <= budget.whole_rows and not contents.is_staged:
-        return op.at_once(*operands)
-    if operand is not None and not is_shared:
-        operands[-1] = for_each_row(operand, operands[0])
-    return op(*varying_alike(*map(jnp.asarray, operands)))
-
-
-def _budget(contents: Contents, qubits: int, readout: Readout, memory_limit: Any) -> _Budget:
-    state_bytes = contents.dtype.itemsize << qubits
-    row_bytes = (
-        _STATES_PER_ROW * state_bytes + readout.working_values * contents.dtype.itemsize // 2
+    width, result_type = readout.result(np.finfo(dtype).dtype)
+    result_bytes = (
+        rows * (width if readout.is_mean else randomness.shots or 0) * result_type.itemsize
     )
+    memory.require_beside(contents.leaves, result_bytes, "The results", "Ask for less at a time.")
+    memory.require_beside(
+        contents.leaves, dtype.itemsize << len(wires), "The states", "Use fewer qubits."
+    )
+
+    evolve, operands = contents.evolution(wires, phases)
+    shared = () if evolve is None else evolve.shared
+    fields = evolve, len(operands), readout, dtype, len(wires), randomness.key is not None
+    trajectories = randomness.trajectories
+    job = (
+        Job(*fields)
+        if trajectories is None
+        else NoisyJob(*fields, trajectories, 1, randomness.shots)
+    )
+    budget = _budget(contents, job, rows * (trajectories or 1), memory_limit)
+    if isinstance(job, NoisyJob):
+        fits = rows * job.trajectories * job.row_bytes <= budget.whole
+        most = job.trajectories if fits else max(budget.chunk // job.row_bytes, 1)
+        job = dataclasses.replace(job, at_once=chunks.Chunks.of(job.trajectories, most).size)
+    if randomness.key is not None:
+        draws = programs.run(_draws, (contents.batch, randomness.shots or 0), randomness.key)
+        operands.append(for_each_row(draws, operands[0]))
+    if weights is not None:
+        shared = (*shared, len(operands))
+        operands.append(weights)
+
+    op = _Measured(job, *(max(size // job.row_bytes, 1) for size in budget), shared)
+    # Under `vmap` or `jit` the batch may yet grow.
+    if rows > op.whole_rows or contents.is_staged:
+        return op(*varying_alike(*map(jnp.asarray, operands)))
+    return programs.run(_run, (job,), *operands) if isinstance(job, NoisyJob) else job(*operands)
+
+
+def _run(job: Job, *operands: jax.Array) -> jax.Array:
+    return job(*operands)
+
+
+def _draws(batch: tuple[int, ...], shots: int, key: jax.Array) -> jax.Array:
+    words = jax.random.bits(key, (*batch, 2), np.uint32)
+    return jnp.concatenate([words, jnp.full((*batch, 1), shots, np.uint32)], -1)
+
+
+def _budget(contents: Contents, job: Job, rows: int, memory_limit: Any) -> _Budget:
     limit = chunks.checked_limit(memory_limit)
-    if memory_limit is not None and row_bytes > limit:
-        raise chunks.too_small(f"One of the {qubits}-qubit states", row_bytes, limit)
+    if memory_limit is not None and job.row_bytes > limit:
+        raise chunks.too_small(f"One of the {job.qubits}-qubit states", job.row_bytes, limit)
     # Chunks cost a gradient a second forward pass, so by default they wait until memory is short.
     whole = 3 * limit if memory_limit is None else limit
-    if not any(isinstance(x, jax.core.Tracer) for x in contents.leaves):
-        memory.require_beside(contents.leaves, state_bytes, "The states", "Use fewer qubits.")
-        needed = min(math.prod(contents.batch) * row_bytes, whole)
-        device = devices.sole_device(contents.leaves)
-        if device is not None and (free := memory.free_if_short(needed, device)) is not None:
-            whole = limit = min(limit, free // 2)
-    return _Budget(max(whole // row_bytes, 1), max(min(limit, _MOST_CHUNK_BYTES) // row_bytes, 1))
+    is_concrete = not any(isinstance(x, jax.core.Tracer) for x in contents.leaves)
+    device = devices.sole_device(contents.leaves) if is_concrete else None
+    needed = min(rows * job.row_bytes, whole)
+    if device is not None and (free := memory.free_if_short(needed, device)) is not None:
+        whole = limit = min(limit, free // 2)
+    return _Budget(whole, min(limit, _MOST_CHUNK_BYTES))

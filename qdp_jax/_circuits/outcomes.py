@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.measured import Readout
+from qdp_jax._circuits.jobs import Extras, Readout, keys_of
 from qdp_jax._circuits.permutation import linearly_indexed
-from qdp_jax._core import chunks, programs
+from qdp_jax._core import chunks
 from qdp_jax._core.primitive import RowOp
 from qdp_jax._core.row_sharding import for_each_row, varying_alike
 
@@ -44,20 +44,93 @@ class _Probabilities(RowOp):
 
 @dataclasses.dataclass(frozen=True)
 class Marginals(Readout):
-    """Bit k of an outcome is bit `bits[k]` of the index, or always 0 where that is None."""
+    """Bit k of an outcome is bit `bits[k]` of the index, or 0 where that is None.
+
+    Each is then flipped with the probability `flip`.
+    """
 
     bits: tuple[int | None, ...]
+    flip: float = 0.0
+    shots: int | None = None
 
     def result(self, real: np.dtype) -> tuple[int, np.dtype]:
         return 1 << len(self.bits), real
 
     @property
     def working_values(self) -> int:
-        return 1 << len(self.bits)
+        return (2 << len(self.bits)) + (self.shots or 0)
 
-    def __call__(self, states: jax.Array, *operand: jax.Array) -> jax.Array:
+    def __call__(self, states: jax.Array, extras: Extras) -> jax.Array:
         values = _Probabilities(_present(self.bits))(states)
-        return _WithIdleBits(self.bits)(values) if None in self.bits else values
+        if None in self.bits:
+            values = _WithIdleBits(self.bits)(values)
+        if self.flip:
+            values = _Flipped(self.flip)(values)
+        if self.shots is None:
+            return values
+        exact = jax.lax.stop_gradient(values)
+        return estimated(values, _Frequencies(self.shots)(*with_draws(exact, extras.draws)))
+
+
+@jax.custom_jvp
+def estimated(exact: jax.Array, estimate: jax.Array) -> jax.Array:
+    """The estimate, with the derivatives of the exact value."""
+    return estimate
+
+
+estimated.defjvp(lambda primals, tangents: (estimated(*primals), tangents[0]))
+
+
+def with_draws(rows: jax.Array, draws: jax.Array) -> list[jax.Array]:
+    return varying_alike(rows, for_each_row(draws, rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flipped(RowOp):
+    flip: float
+    implementation = None
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return operands[0].shape[-1], operands[0].dtype
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        (values,) = operands
+        for place in range(values.shape[1].bit_length() - 1):
+            pairs = values.reshape(len(values), -1, 2, 1 << place)
+            mixed = (1 - self.flip) * pairs + self.flip * pairs[:, :, ::-1]
+            values = mixed.reshape(values.shape)
+        return values
+
+
+@dataclasses.dataclass(frozen=True)
+class _Frequencies(RowOp):
+    """From probabilities and draws to the share of the row's shots that gave each outcome."""
+
+    shots: int
+    implementation = None
+
+    def result(self, *operands: Any) -> tuple[int, np.dtype]:
+        return operands[0].shape[-1], operands[0].dtype
+
+    def xla(self, *operands: jax.Array) -> jax.Array:
+        probabilities, draws = operands
+        rows, size = probabilities.shape
+        outcomes = Draws(tuple(range(size.bit_length() - 1)), self.shots).xla(*operands)
+        counts = jnp.zeros((rows, size), np.int32)
+        counts = counts.at[jnp.arange(rows)[:, None], outcomes].add(is_counted(draws, self.shots))
+        return per_shot(counts, draws, probabilities)
+
+
+def is_counted(draws: jax.Array, shots: int) -> jax.Array:
+    """(rows, shots) ones for the shots that each row gets, and then zeros."""
+    return (jnp.arange(shots, dtype=np.uint32)[None] < draws[:, 2:]).astype(np.int32)
+
+
+def per_shot(counts: jax.Array, draws: jax.Array, probabilities: jax.Array) -> jax.Array:
+    """An invalid row, whose probabilities are all NaN or all 0, keeps that value."""
+    total = probabilities.sum(1, keepdims=True)
+    means = counts.astype(total.dtype) / jnp.maximum(draws[:, 2:], 1).astype(total.dtype)
+    return jnp.where(jnp.isfinite(total) & (total > 0), means, 0 * total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +153,12 @@ class _WithIdleBits(RowOp):
 
 @dataclasses.dataclass(frozen=True)
 class Samples(Readout):
-    """Outcomes as for `Marginals`. The operand has the two words of a key for each row."""
+    """Outcomes as for `Marginals`."""
 
     bits: tuple[int | None, ...]
+    flip: float
     shots: int
+    is_mean = False
 
     def result(self, real: np.dtype) -> tuple[int, np.dtype]:
         return self.shots, np.dtype(np.int32)
@@ -92,38 +167,33 @@ class Samples(Readout):
     def working_values(self) -> int:
         return self.shots
 
-    def __call__(self, states: jax.Array, *operand: jax.Array) -> jax.Array:
+    def __call__(self, states: jax.Array, extras: Extras) -> jax.Array:
         values = _Probabilities(_present(self.bits))(states)
-        return _Draws(self.bits, self.shots)(*varying_alike(values, for_each_row(*operand, values)))
-
-
-def row_keys(key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    """The operand of `Samples`."""
-    return programs.run(_row_keys, (batch,), key)
-
-
-def _row_keys(batch: tuple[int, ...], key: jax.Array) -> jax.Array:
-    return jax.random.bits(key, (*batch, 2), jnp.uint32)
+        return Draws(self.bits, self.shots, self.flip)(*with_draws(values, extras.draws))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Draws(RowOp):
-    """An outcome depends on its row's key and its own number, however the work is cut."""
+class Draws(RowOp):
+    """From the probabilities of the `bits` that are not None, and draws, to outcomes.
+
+    An outcome depends on its row's key and its own number, however the work is cut.
+    """
 
     bits: tuple[int | None, ...]
     shots: int
+    flip: float = 0.0
     implementation = None
 
     def result(self, *operands: Any) -> tuple[int, np.dtype]:
         return self.shots, np.dtype(np.int32)
 
     def xla(self, *operands: jax.Array) -> jax.Array:
-        probabilities, words = operands
+        probabilities, draws = operands
         levels = [probabilities]
         while levels[-1].shape[1] > 1:
             levels.append(levels[-1][:, ::2] + levels[-1][:, 1::2])
-        keys = jax.random.wrap_key_data(words, impl="threefry2x32")
-        cut = chunks.Chunks.of(self.shots, max(_MOST_DRAWS // len(words), 1))
+        keys = keys_of(draws)
+        cut = chunks.Chunks.of(self.shots, max(_MOST_DRAWS // len(draws), 1))
 
         def chunk(corner: Any) -> jax.Array:
             return self._drawn(levels, keys, corner[1] + jnp.arange(cut.size, dtype=np.int32))
@@ -131,7 +201,7 @@ class _Draws(RowOp):
         corners = [(0, start) for start in cut.starts]
         if len(corners) == 1:
             return chunk(corners[0])
-        return chunks.filled(jnp.zeros((len(words), self.shots), np.int32), corners, chunk)
+        return chunks.filled(jnp.zeros((len(draws), self.shots), np.int32), corners, chunk)
 
     def _drawn(self, levels: list[jax.Array], keys: jax.Array, shots: jax.Array) -> jax.Array:
         """Draws each outcome a bit at a time. A running sum would lose the small probabilities."""
@@ -145,6 +215,9 @@ class _Draws(RowOp):
             is_rare = uniform * (zero + one) < jnp.minimum(zero, one)
             bit = jnp.where(zero < one, ~is_rare, is_rare).astype(np.int32)
             index, outcomes = 2 * index + bit, outcomes | bit << place
+        for place in range(len(self.bits)) if self.flip else ():
+            uniform = _uniform(_random_words(keys, len(self.bits) + place, shots), total.dtype)
+            outcomes ^= (uniform <= self.flip).astype(np.int32) << place
         return jnp.where(jnp.isfinite(total) & (total > 0), outcomes, -1)
 
 

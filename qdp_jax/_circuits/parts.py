@@ -54,6 +54,21 @@ class Matrix(NamedTuple):
     inverted: bool
 
 
+class Channel(NamedTuple):
+    """At most one of the `errors` happens: each is a letter for each wire, and a probability."""
+
+    wires: tuple[int, ...]
+    errors: tuple[tuple[str, float], ...]
+
+
+class Depolarising(NamedTuple):
+    """With this probability, any Pauli product on the wires but the identity happens."""
+
+    wires: tuple[int, ...]
+    probability: float
+
+
+Noise = Channel | Depolarising
 Part = Rotation | Cnot | DirectRotation
 
 

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.measured import Readout
+from qdp_jax._circuits.jobs import Extras, Readout
 from qdp_jax._circuits.operations import Expectations
+from qdp_jax._circuits.outcomes import estimated, with_draws
+from qdp_jax._circuits.pauli_shots import PauliEstimates
 from qdp_jax._core import programs
 
 Columns = tuple[tuple[int, ...], ...]
@@ -16,27 +18,37 @@ Columns = tuple[tuple[int, ...], ...]
 
 @dataclasses.dataclass(frozen=True)
 class PauliSums(Readout):
-    """`columns` numbers each observable's products, and the operand has all their weights.
+    """`columns` numbers each observable's products, and the weights are theirs, in a row.
 
-    Without `columns`, the observables are the products themselves, and there is no operand.
+    Without `columns`, the observables are the products themselves. Each measured bit is flipped
+    with the probability `flip`, which is 0 without `shots`.
     """
 
     products: Expectations
     columns: Columns | None
-    shares_its_operand = True
+    flip: float = 0.0
+    shots: int | None = None
 
     def result(self, real: np.dtype) -> tuple[int, np.dtype]:
         return len(self.products.paulis if self.columns is None else self.columns), real
 
     @property
     def working_values(self) -> int:
-        return 2 * (len(self.products.paulis) + sum(map(len, self.columns or ())))
+        terms = len(self.products.paulis) + sum(map(len, self.columns or ()))
+        return 2 * (terms + (self.shots or 0))
 
-    def __call__(self, states: jax.Array, *operand: jax.Array) -> jax.Array:
+    def __call__(self, states: jax.Array, extras: Extras) -> jax.Array:
         values = self.products(states)
+        if self.shots is not None:
+            paulis, engine = self.products.paulis, self.products.implementation
+            op = PauliEstimates(paulis, self.shots, self.flip, engine)
+            sizes = np.array([(x | z).bit_count() for x, z in paulis])
+            kept = np.expand_dims((1 - 2 * self.flip) ** sizes, tuple(range(values.ndim - 1)))
+            estimates = op(*with_draws(jax.lax.stop_gradient(states), extras.draws))
+            values = estimated(values * kept.astype(values.dtype), estimates)
         if self.columns is None:
             return values
-        return programs.run(_weighted_sums, (self.columns,), values, *operand)
+        return programs.run(_weighted_sums, (self.columns,), values, extras.weights)
 
 
 def _weighted_sums(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from qdp_jax._circuits.engines.interface import Inputs, Wanted
 from qdp_jax._circuits.engines.native import NativeEngine
 from qdp_jax._circuits.gates import Gate, parts_of
-from qdp_jax._circuits.parts import Axis, Matrix, Part, Rotation
+from qdp_jax._circuits.parts import Axis, Rotation
 from qdp_jax._circuits.schedule import Phases, Schedule, schedule
 
 _ENGINE = NativeEngine(starts_uniform=True)
@@ -54,7 +55,7 @@ def _schedule(layers: str, qubits: int, columns: int) -> Schedule:
     wires = tuple((wire,) for wire in range(qubits))
     pairs = tuple(itertools.combinations(range(qubits), 2))
     first = columns - len(wires) - len(pairs)
-    phases: list[Part | Matrix] = [Rotation(Axis.Z, (), multiple=4)] if first else []
+    phases: list[Any] = [Rotation(Axis.Z, (), multiple=4)] if first else []
     phases += parts_of(Gate("p", wires, has_gate_axis=True), first)
     phases += parts_of(Gate("cp", pairs, has_gate_axis=True), first + len(wires))
     parts = {"D": phases, "H": list(parts_of(Gate("h", wires), 0))}

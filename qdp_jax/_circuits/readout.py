@@ -9,11 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from qdp_jax._circuits import arguments
+from qdp_jax._circuits.channels import readout_error
 from qdp_jax._circuits.circuit import Circuit, Wires
-from qdp_jax._circuits.measured import measured
-from qdp_jax._circuits.observables import Pauli, is_one, pauli, weighted_terms
+from qdp_jax._circuits.measured import Randomness, measured
+from qdp_jax._circuits.observables import Pauli, factors, is_one, pauli, weighted_terms
 from qdp_jax._circuits.operations import Expectations
-from qdp_jax._circuits.outcomes import Marginals, Samples, row_keys
+from qdp_jax._circuits.outcomes import Marginals, Samples
 from qdp_jax._circuits.pauli_sums import PauliSums
 from qdp_jax._circuits.schedule import Phases
 from qdp_jax._circuits.states import Contents
@@ -30,6 +31,9 @@ def expectation(
     observables: Observable | Iterable[Observable],
     *,
     order: Order = "little",
+    key: jax.Array | None = None,
+    shots: int | None = None,
+    trajectories: int | None = None,
     memory_limit: int | None = None,
 ) -> jax.Array:
     """⟨ψ|O|ψ⟩ for each state ψ and observable O, in one pass over the states.
@@ -40,6 +44,10 @@ def expectation(
             dict of such products to real weights, for their sum. "I" is the identity. Or it is
             Qiskit's `SparsePauliOp` or `Pauli`, or a PennyLane operator that has a Pauli form.
         order: How given states number their wires. A circuit's own order holds.
+        key: A `jax.random` key, for `shots` and for noise. The same key gives the same result.
+        shots: Gives estimates, whose gradient is that of the exact values. Products that agree on
+            each wire share this many shots, and each such set has as many of its own.
+        trajectories: How many runs of a noisy circuit to average. By default each shot has one.
         memory_limit: Bytes of working memory on each device. A batch that needs more goes through
             in chunks. By default that happens once it would take three quarters of the memory.
 
@@ -56,40 +64,56 @@ def expectation(
         [-1.0, 2.5]
     """
     contents = _contents_of(source, order)
-    wires, is_single = contents.busy_wires(), is_one(observables)
+    randomness, is_single = Randomness.of(contents, key, shots, trajectories), is_one(observables)
     listed: Any = [observables] if is_single else arguments.in_order("observables", observables)
+    sums = [weighted_terms(observable) for observable in listed]
+    qubits, flip = contents.options.qubits, readout_error(contents.gates)
+    # A shot of an idle wire is random in another basis than Z, and with a readout error.
+    letters = (factors(text, qubits).items() for terms in sums for text, _ in terms if shots)
+    wires = contents.busy_wires(
+        w for each in letters for w, letter in each if flip or letter != "Z"
+    )
+
     numbers: dict[Pauli, int] = {}
     columns, weights = [], []
-    for observable in listed:
-        own_columns = []
-        for text, weight in weighted_terms(observable):
-            product = pauli(text, contents.options.qubits, wires)
-            own_columns.append(numbers.setdefault(product or _IDENTITY, len(numbers)))
+    for terms in sums:
+        products = [pauli(text, qubits, wires) for text, _ in terms]
+        columns.append(tuple([numbers.setdefault(x or _IDENTITY, len(numbers)) for x in products]))
+        for product, (text, weight) in zip(products, terms, strict=True):
+            if flip and not shots:
+                weight = weight * (1 - 2 * flip) ** len(factors(text, qubits))
             weights.append(0.0 if product is None else weight)
-        columns.append(tuple(own_columns))
-    # The identity stands in where there is nothing to measure, and gives the result its axes.
-    products = Expectations(tuple(numbers) or (_IDENTITY,), contents.options.implementation)
     are_floats = all(isinstance(weight, float) for weight in weights)
-    real, operand = np.finfo(contents.dtype).dtype, None
-    if are_floats and set(weights) == {1} and columns == [(k,) for k in range(len(numbers))]:
-        readout = PauliSums(products, None)
-    else:
-        readout = PauliSums(products, tuple(columns))
-        operand = np.array(weights, real) if are_floats else jnp.asarray(weights, real)
+    is_plain = are_floats and set(weights) == {1} and columns == [(k,) for k in range(len(numbers))]
+    readout = PauliSums(
+        # The identity stands in where there is nothing to measure, and gives the result its axes.
+        products=Expectations(tuple(numbers) or (_IDENTITY,), contents.options.implementation),
+        columns=None if is_plain else tuple(columns),
+        flip=flip if shots else 0.0,
+        shots=randomness.shots_at_once,
+    )
+    real = np.finfo(contents.dtype).dtype
+    vector = None if is_plain else (np if are_floats else jnp).asarray(weights, real)
     phases = Phases.RELATIVE if any(product.x_mask for product in numbers) else Phases.NONE
-    values = measured(contents, wires, phases, readout, operand, memory_limit)
+    values = measured(contents, wires, phases, readout, randomness, memory_limit, vector)
     return values.squeeze(-1) if is_single else values
 
 
 def bloch_vectors(
-    source: Circuit | ArrayLike, *, order: Order = "little", memory_limit: int | None = None
+    source: Circuit | ArrayLike,
+    *,
+    order: Order = "little",
+    key: jax.Array | None = None,
+    shots: int | None = None,
+    trajectories: int | None = None,
+    memory_limit: int | None = None,
 ) -> jax.Array:
     """⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each wire.
 
     Args:
         source: A `Circuit`, or states of shape (..., 2**n).
         order: How given states number their wires. A circuit's own order holds.
-        memory_limit: As for `expectation`.
+        key: As for `expectation`, like `shots`, `trajectories` and `memory_limit`.
 
     Returns:
         Real values, (..., n, 3).
@@ -105,7 +129,14 @@ def bloch_vectors(
     contents: Any = _contents_of(source, order)
     wires = range(contents.options.qubits)
     products = [f"{letter}{wire}" for wire in wires for letter in "XYZ"]
-    values = expectation(contents, products, memory_limit=memory_limit)
+    values = expectation(
+        contents,
+        products,
+        key=key,
+        shots=shots,
+        trajectories=trajectories,
+        memory_limit=memory_limit,
+    )
     return values.reshape(*values.shape[:-1], len(wires), 3)
 
 
@@ -114,6 +145,9 @@ def probabilities(
     wires: Wires = None,
     *,
     order: Order = "little",
+    key: jax.Array | None = None,
+    shots: int | None = None,
+    trajectories: int | None = None,
     memory_limit: int | None = None,
 ) -> jax.Array:
     """The probability of each outcome of measuring `wires` in the computational basis.
@@ -123,7 +157,7 @@ def probabilities(
         wires: The M wires to measure, by default all. `wires[0]` is an outcome's lowest bit if the
             order is "little", and its highest if "big".
         order: How given states number their wires. A circuit's own order holds.
-        memory_limit: As for `expectation`.
+        key: As for `expectation`, like `shots`, `trajectories` and `memory_limit`.
 
     Returns:
         Real values, (..., 2**M).
@@ -137,8 +171,12 @@ def probabilities(
     """
     contents = _contents_of(source, order)
     busy = contents.busy_wires()
-    readout = Marginals(_outcome_bits(contents, busy, wires))
-    return measured(contents, busy, Phases.NONE, readout, None, memory_limit)
+    randomness, flip = (
+        Randomness.of(contents, key, shots, trajectories),
+        readout_error(contents.gates),
+    )
+    readout = Marginals(_outcome_bits(contents, busy, wires), flip, randomness.shots_at_once)
+    return measured(contents, busy, Phases.NONE, readout, randomness, memory_limit)
 
 
 def sample(
@@ -148,6 +186,7 @@ def sample(
     wires: Wires = None,
     *,
     order: Order = "little",
+    trajectories: int | None = None,
     memory_limit: int | None = None,
 ) -> jax.Array:
     """Outcomes of measuring `wires` in the computational basis, drawn at random.
@@ -158,7 +197,7 @@ def sample(
         shots: How many outcomes to draw for each state.
         wires: As for `probabilities`, which numbers the outcomes in the same way.
         order: How given states number their wires. A circuit's own order holds.
-        memory_limit: As for `expectation`.
+        trajectories: As for `expectation`, like `memory_limit`.
 
     Returns:
         int32 outcomes, (..., shots). An invalid row's are all -1.
@@ -175,9 +214,12 @@ def sample(
     shots = checks.whole_number("shots", shots, 0)
     contents = _contents_of(source, order)
     busy = contents.busy_wires()
-    readout = Samples(_outcome_bits(contents, busy, wires), shots)
-    keys = row_keys(key, contents.batch)
-    return measured(contents.held_constant(), busy, Phases.NONE, readout, keys, memory_limit)
+    bits = _outcome_bits(contents, busy, wires)
+    if not shots:
+        return jnp.zeros((*contents.batch, 0), np.int32)
+    randomness = Randomness.of(contents, key, shots, trajectories)
+    readout = Samples(bits, readout_error(contents.gates), randomness.shots_at_once or 0)
+    return measured(contents.held_constant(), busy, Phases.NONE, readout, randomness, memory_limit)
 
 
 def _outcome_bits(contents: Contents, busy: tuple[int, ...], wires: Any) -> tuple[int | None, ...]:

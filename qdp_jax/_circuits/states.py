@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +59,10 @@ class Contents:
         """Whether a transformation such as `jit` or `vmap` hides some of the values."""
         return any(map(_is_staged, self.leaves))
 
+    @property
+    def is_noisy(self) -> bool:
+        return any(gate.is_noisy for gate in self.gates)
+
     @functools.cached_property
     def dtype(self) -> np.dtype:
         return checks.state_dtype(self.options.dtype, self._precision(), False, "a circuit")
@@ -88,11 +92,12 @@ class Contents:
         """The wire at each bit of the index."""
         return self._by_bit(range(self.options.qubits))
 
-    def busy_wires(self) -> tuple[int, ...]:
-        """The same without the wires that stay at |0⟩, though with one at least."""
+    def busy_wires(self, also: Iterable[int] = ()) -> tuple[int, ...]:
+        """The same without other wires that stay at |0⟩, though with one at least."""
         if self.initial is not None:
             return self.all_wires()
         touched = {wire for gate in self.gates for place in gate.places for wire in place}
+        touched.update(also)
         if len(touched) > checks.MAX_QUBITS_PER_DEVICE:
             raise ValueError(
                 f"A circuit's gates may touch at most {checks.MAX_QUBITS_PER_DEVICE} wires, got "
@@ -106,6 +111,11 @@ class Contents:
     def states(self) -> jax.Array:
         """(*batch, 2**n) states."""
         qubits = self.options.qubits
+        if self.is_noisy:
+            raise ValueError(
+                "A noisy circuit has no one state. Pass it to a readout such as `expectation`, with "
+                "a `key` and `trajectories` or `shots`."
+            )
         if qubits > checks.MAX_QUBITS_PER_DEVICE:
             raise ValueError(
                 f"A state has 1 to {checks.MAX_QUBITS_PER_DEVICE} qubits, got {qubits}. A readout "

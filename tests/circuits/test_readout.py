@@ -82,7 +82,7 @@ def test_an_outcome_of_vanishing_probability_is_never_drawn(monkeypatch):
         for angle, expected in (np.pi, 15), (1e-7, 0):
             weights = qdp_jax.probabilities(Circuit(4).ry(angle))
             assert weights[expected ^ 1] > 0
-            drawn = outcomes._Draws((0, 1, 2, 3), 3).xla(weights[None], jnp.zeros((1, 2), "u4"))
+            drawn = outcomes.Draws((0, 1, 2, 3), 3).xla(weights[None], jnp.zeros((1, 2), "u4"))
             assert drawn.tolist() == [[expected] * 3]
 
 

@@ -19,6 +19,7 @@ from qdp_jax.compat._pennylane import (
     jax_support,
     jobs,
     keys,
+    noise,
     parameters,
     preparation,
     sampled,
@@ -46,6 +47,8 @@ class QubitDevice(qml.devices.Device):
         shots: The default for its QNodes. PennyLane prefers `qml.set_shots`.
         seed: For the samples. "global" draws one from NumPy's global generator. A JAX key gives
             the same samples at each call. Anything else seeds `numpy.random.default_rng`.
+        trajectories: How many runs of a noisy circuit to average. By default each shot has one,
+            and noise without shots is refused.
 
     Raises:
         DeviceError: When a circuit is run, naming the operation or measurement that cannot.
@@ -65,9 +68,18 @@ class QubitDevice(qml.devices.Device):
     __module__ = "qdp_jax.compat.pennylane"
     # `qml.snapshots` sets this while it runs.
     _debugger: Any = None
+    trajectories: int | None = None
 
-    def __init__(self, wires: Any = None, shots: Any = None, seed: Any = "global") -> None:
+    def __init__(
+        self,
+        wires: Any = None,
+        shots: Any = None,
+        seed: Any = "global",
+        trajectories: int | None = None,
+    ) -> None:
         super().__init__(wires=wires, shots=shots)
+        if trajectories is not None:
+            self.trajectories = checks.whole_number("trajectories", trajectories, 1)
         if isinstance(seed, str) and seed == "global":
             seed = np.random.randint(1 << 31)
         self._key = seed if isinstance(seed, jax.Array) else None
@@ -119,11 +131,12 @@ class QubitDevice(qml.devices.Device):
         """The tape's job, and the function from that job's results to the measurements' values."""
         numbers = _wire_numbers(tape)
         qubits = checks.qubit_count(max(len(numbers), 1))
-        wanted = sampled.Sampled(tape, numbers) if tape.shots else exact.Exact(tape, numbers)
+        trajectories = self._trajectories_for(tape)
+        wanted = (sampled.Sampled if tape.shots else exact.Exact)(tape, numbers, trajectories)
         values = parameters.leaves(tape.data)
         interface = config.interface.value if config.gradient_method == "backprop" else None
         framework = frameworks.framework_of(values, interface)
-        key = self._next_key(position, values, framework) if tape.shots else None
+        key = self._next_key(position, values, framework) if tape.shots or trajectories else None
         if isinstance(key, jax.core.Tracer):
             # A traced key makes traced samples, even of a circuit whose parameters are constants.
             framework = "jax"
@@ -131,10 +144,21 @@ class QubitDevice(qml.devices.Device):
         gates = [*tape.operations, *wanted.rotations]
         stages, arrays = translation.translate(gates, numbers, np.finfo(dtype).dtype)
         arrays += wanted.arrays
-        if wanted.readouts.shots:
+        if wanted.readouts.shots or trajectories:
             arrays.append(key)
         job = jobs.Job(Simulation(qubits, dtype, stages, wanted.readouts), arrays, framework)
         return job, functools.partial(wanted.values, key=key)
+
+    def _trajectories_for(self, tape: Any) -> int | None:
+        """None for a tape without noise."""
+        if not noise.is_noisy(tape):
+            return None
+        if self.trajectories is None and not tape.shots:
+            raise DeviceError(
+                f"With noise, {_NAME} gives only estimates. Set shots, or the device's "
+                "`trajectories`, or use default.mixed for exact values."
+            )
+        return self.trajectories or tape.shots.total_shots
 
     def _next_key(self, position: int, values: Sequence[Any], framework: str) -> Any:
         if self._key is not None:

@@ -14,7 +14,13 @@ from pennylane.measurements import (
 )
 
 from qdp_jax.compat._pennylane import observables, parameters
-from qdp_jax.compat._pennylane.measurements import Numbers, by_qubit, one_or_all, renumbered
+from qdp_jax.compat._pennylane.measurements import (
+    Numbers,
+    by_qubit,
+    one_or_all,
+    renumbered,
+    unsupported_with_noise,
+)
 from qdp_jax.compat._pennylane.simulation import Readouts
 
 # The variance of a longer sum is not taken from its square, term by term.
@@ -26,8 +32,8 @@ class Exact:
 
     rotations = ()
 
-    def __init__(self, tape: Any, numbers: Numbers) -> None:
-        self._numbers = numbers
+    def __init__(self, tape: Any, numbers: Numbers, trajectories: int | None) -> None:
+        self._numbers, self._is_noisy = numbers, trajectories is not None
         self._words: dict[str, int] = {}
         self._marginals: list[tuple[int, ...]] = []
         self._variances: list[tuple[str, ...]] = []
@@ -35,7 +41,13 @@ class Exact:
         self._needs_state = False
         self._values = [self._planned(measurement) for measurement in tape.measurements]
         words, marginals = tuple(self._words), tuple(self._marginals)
-        self.readouts = Readouts(words, marginals, tuple(self._variances), state=self._needs_state)
+        self.readouts = Readouts(
+            words,
+            marginals,
+            tuple(self._variances),
+            state=self._needs_state,
+            trajectories=trajectories,
+        )
 
     def values(self, results: Sequence[Any], key: Any) -> Any:
         return one_or_all([value(results) for value in self._values])
@@ -52,6 +64,8 @@ class Exact:
             self._marginals.append(tuple(self._numbers[wire] for wire in measurement.wires))
             # The words' expectations, if there are any, come first.
             return lambda results: results[number + 1 if self._words else number]
+        if self._is_noisy:
+            raise unsupported_with_noise(measurement)
         self._needs_state = True
         mapped = renumbered(measurement, self._numbers)
         return lambda results: _from_state(mapped, results[-1])
@@ -61,7 +75,7 @@ class Exact:
         return lambda results: observables.nan_unless_hermitian(sentence, total(results))
 
     def _variance(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
-        if len(sentence) > _MOST_SQUARED_TERMS:
+        if len(sentence) > _MOST_SQUARED_TERMS and not self._is_noisy:
             return self._long_variance(sentence)
         # A constant changes no variance, and the rounding of its square would swamp a small one.
         centred = qml.pauli.PauliSentence(

@@ -161,7 +161,9 @@ autograd.extend.defjvp_argnums(_stacked_in_autograd, _stacked_tangents)
 def _special_unitaries(generators: Any) -> Any:
     count = generators.shape[-1]
     rows = generators.reshape((-1, count))
-    function = functools.partial(qml.SpecialUnitary.compute_matrix, num_wires=count.bit_length() // 2)
+    function = functools.partial(
+        qml.SpecialUnitary.compute_matrix, num_wires=count.bit_length() // 2
+    )
     if not isinstance(rows, jax.Array):
         return function(rows)
     # Given a batch, PennyLane would trace an exponential for each row.

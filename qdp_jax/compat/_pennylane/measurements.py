@@ -22,6 +22,13 @@ def renumbered(measurement: Any, numbers: Numbers) -> Any:
     return mapped
 
 
+def unsupported_with_noise(measurement: Any) -> Exception:
+    return qml.exceptions.DeviceError(
+        f"{measurement} is not supported with noise on qdp_jax.qubit, which then measures only wires "
+        "and sums of Pauli products. Use default.mixed."
+    )
+
+
 def by_qubit(states: Any) -> Any:
     qubits = states.shape[-1].bit_length() - 1
     return qml.math.reshape(states, (*states.shape[:-1], *(2,) * qubits))

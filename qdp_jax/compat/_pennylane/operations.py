@@ -10,14 +10,17 @@ from pennylane.devices import preprocess
 from pennylane.exceptions import DecompositionUndefinedError
 
 from qdp_jax._circuits.gates import GATES
-from qdp_jax.compat._pennylane import exponentials, matrices, parameters
+from qdp_jax.compat._pennylane import exponentials, matrices, noise, parameters
 
 # By exact type: an operation of the user's own may share a name with one, or derive from it.
 TABLE = {getattr(qml, kind.pennylane): kind for kind in GATES.values() if kind.pennylane}
 _OTHER_GATES = qml.MultiRZ, qml.PauliRot, qml.CRot, qml.GlobalPhase, qml.Identity
-_ALWAYS_SUPPORTED = {*TABLE, *_OTHER_GATES, qml.AngleEmbedding, qml.IQPEmbedding}
+_ALWAYS_SUPPORTED = {*TABLE, *_OTHER_GATES, *noise.CHANNELS, qml.AngleEmbedding, qml.IQPEmbedding}
 # What PennyLane's graph-based decomposition may aim for.
-_TARGETS = {kind.__name__ for kind in (*TABLE, *_OTHER_GATES, *matrices.GIVEN, qml.StatePrep)}
+_TARGETS = {
+    kind.__name__
+    for kind in (*TABLE, *_OTHER_GATES, *matrices.GIVEN, *noise.CHANNELS, qml.StatePrep)
+}
 
 
 def is_supported(op: Any) -> bool:
@@ -64,7 +67,9 @@ def _with_plain_decompositions(tape: Any) -> Any:
     kept = first if first and isinstance(first[0], qml.operation.StatePrepBase) else []
     with qml.QueuingManager.stop_recording():
         listed = kept + _expanded(tape.operations[len(kept) :])
-    is_same = len(listed) == len(tape.operations) and all(map(operator.is_, listed, tape.operations))
+    is_same = len(listed) == len(tape.operations) and all(
+        map(operator.is_, listed, tape.operations)
+    )
     return tape if is_same else tape.copy(operations=listed)
 
 

@@ -8,7 +8,7 @@ from pennylane.exceptions import DeviceError
 from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 
 from qdp_jax._core import checks, devices, memory
-from qdp_jax.compat._pennylane import observables, operations, parameters, snapshots
+from qdp_jax.compat._pennylane import noise, observables, operations, parameters, sampled, snapshots
 
 NAME = "qdp_jax.qubit"
 _SHADOWS = ClassicalShadowMP, ShadowExpvalMP
@@ -39,7 +39,16 @@ def _prepare(tape: Any, wires: Any, config: ExecutionConfig) -> Any:
         _require_room(tape, tapes[0])
     if any(isinstance(m, _SHADOWS) for m in tape.measurements) and tapes[0].batch_size:
         tapes, postprocessing = qml.transforms.broadcast_expand(tapes[0])
+    if tape.shots and len(tapes) == 1 and noise.is_noisy(tape):
+        # Samples in several bases are otherwise drawn from one state.
+        tapes, postprocessing = _in_commuting_sets(tapes[0])
     return [_checked(operations.decomposed(each), config) for each in tapes], postprocessing
+
+
+def _in_commuting_sets(tape: Any) -> Any:
+    if sampled.common_rotations(tape.measurements) is not None:
+        return [tape], preprocess.null_postprocessing
+    return qml.transforms.split_non_commuting(tape, grouping_strategy="qwc")
 
 
 def _has(tape: Any, base: type) -> bool:

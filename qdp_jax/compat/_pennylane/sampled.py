@@ -13,7 +13,13 @@ from pennylane.measurements import (
     SampleMeasurement,
 )
 
-from qdp_jax.compat._pennylane.measurements import Numbers, by_qubit, one_or_all, renumbered
+from qdp_jax.compat._pennylane.measurements import (
+    Numbers,
+    by_qubit,
+    one_or_all,
+    renumbered,
+    unsupported_with_noise,
+)
 from qdp_jax.compat._pennylane.simulation import Readouts
 
 
@@ -27,14 +33,19 @@ class Sampled:
 
     arrays = ()
 
-    def __init__(self, tape: Any, numbers: Numbers) -> None:
+    def __init__(self, tape: Any, numbers: Numbers, trajectories: int | None) -> None:
         self._tape, self._numbers = tape, numbers
-        rotations = _common_rotations(tape.measurements)
+        rotations = common_rotations(tape.measurements)
         self.rotations = [gate for gates in (rotations or {}).values() for gate in gates]
         self._wires = qml.wires.Wires(list(rotations or ()))
         sampled = tuple(numbers[wire] for wire in self._wires)
         shots = tape.shots.total_shots
-        self.readouts = Readouts(sampled=sampled, shots=shots) if sampled else Readouts(state=True)
+        if sampled:
+            self.readouts = Readouts(sampled=sampled, shots=shots, trajectories=trajectories)
+        elif trajectories is None:
+            self.readouts = Readouts(state=True)
+        else:
+            raise unsupported_with_noise(tape.measurements)
 
     def values(self, results: Sequence[Any], key: Any) -> Any:
         (result,) = results
@@ -90,7 +101,7 @@ def _unless_invalid(value: Any, is_invalid: jax.Array) -> jax.Array:
     return jnp.where(mask, np.nan if jnp.issubdtype(value.dtype, jnp.inexact) else -1, value)
 
 
-def _common_rotations(measurements: Sequence[Any]) -> dict[Any, list[Any]] | None:
+def common_rotations(measurements: Sequence[Any]) -> dict[Any, list[Any]] | None:
     """For each measured wire, the gates that every measurement wants on it; None if they differ."""
     rotations: dict[Any, list[Any]] = {}
     for measurement in measurements:

@@ -17,8 +17,8 @@ from qdp_jax._circuits.gates import Gate
 from qdp_jax._circuits.observables import pauli
 from qdp_jax._circuits.recipe import Recipe
 from qdp_jax._circuits.schedule import Phases
-from qdp_jax._core import cpu_engine
 from qdp_jax._circuits.states import Contents, JoinedContents, Options
+from qdp_jax._core import cpu_engine
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax._encodings.spec import EncoderSpec
 
@@ -62,8 +62,11 @@ class Readouts(NamedTuple):
         words: Pauli strings, whose expectations come as one array.
         marginals: For each array of probabilities, its wires.
         variances: For each, the strings of a sum. Its weights are one of the arguments.
-        sampled: The wires that are sampled, `shots` times. The last argument is then a random key.
+        sampled: The wires that are sampled, `shots` times.
         state: Whether the state is wanted.
+        trajectories: How many runs of a noisy tape to average, if not one for each shot.
+
+    With shots or trajectories, the last argument is a random key.
     """
 
     words: tuple[str, ...] = ()
@@ -72,6 +75,7 @@ class Readouts(NamedTuple):
     sampled: tuple[int, ...] = ()
     shots: int = 0
     state: bool = False
+    trajectories: int | None = None
 
     @property
     def result_count(self) -> int:
@@ -124,19 +128,22 @@ class Simulation:
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         wanted, others = self.readouts, iter(arrays[2:])
         source = self._evolved(arrays[:2], others)
-        if wanted.result_count > 1 or wanted.variances:
+        options: dict[str, Any] = {"order": "big", "trajectories": wanted.trajectories}
+        key = arrays[-1] if wanted.trajectories else None
+        if (wanted.result_count > 1 or wanted.variances) and key is None:
             # Each readout of a circuit would run it again.
             source = _state(source)
         results = []
         if wanted.words:
-            results.append(readout.expectation(source, wanted.words, order="big"))
+            results.append(readout.expectation(source, wanted.words, key=key, **options))
         for wires in wanted.marginals:
-            results.append(readout.probabilities(source, wires, order="big"))
+            results.append(readout.probabilities(source, wires, key=key, **options))
         for words in wanted.variances:
             results.append(_variance(source, words, next(others)))
         if wanted.shots:
-            key = next(others)
-            results.append(readout.sample(key, source, wanted.shots, wanted.sampled, order="big"))
+            results.append(
+                readout.sample(arrays[-1], source, wanted.shots, wanted.sampled, **options)
+            )
         return [*results, _state(source)] if wanted.state else results
 
     def _evolved(self, angles: tuple[jax.Array, ...], others: Iterator[jax.Array]) -> Any:

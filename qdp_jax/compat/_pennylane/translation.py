@@ -12,7 +12,7 @@ from qdp_jax._circuits.gates import PAULI_ROTATION, UNITARY, Gate
 from qdp_jax._circuits.matrices import MAX_WIRES
 from qdp_jax._encodings.families.base import Encoding
 from qdp_jax.compat import _presets
-from qdp_jax.compat._pennylane import embeddings, matrices, operations, parameters
+from qdp_jax.compat._pennylane import embeddings, matrices, noise, operations, parameters
 from qdp_jax.compat._pennylane.gathering import Form, Gathering, Place
 from qdp_jax.compat._pennylane.operations import TABLE
 from qdp_jax.compat._pennylane.simulation import Gates, Product, Stage, Start
@@ -118,6 +118,8 @@ class _Translation:
             self._rotation(letters, wires, self._angles.add(op.data[0]))
         elif kind is qml.GlobalPhase:
             self._rotation("", (), self._angles.add(op.data[0], divisor=0.5))
+        elif kind in noise.CHANNELS:
+            self._run.gates.extend(noise.gates_of(op, wires))
         elif kind is qml.ApproxTimeEvolution:
             self._product_formula(op)
         elif kind in _TEMPLATES:
@@ -168,6 +170,11 @@ class _Translation:
             self.add(gate)
 
     def _append(self, stage: Start | Product, array: Any) -> None:
+        if any(gate.is_noisy for gate in self._run.gates):
+            raise qml.exceptions.DeviceError(
+                "Postselection, a later StatePrep, and matrices that are not unitary or have over "
+                f"{MAX_WIRES} wires, are not supported after noise with qdp_jax.qubit."
+            )
         self._run = _Run([], [])
         self._stages += [stage, self._run]
         self._arrays.append(parameters.tensor(array))
