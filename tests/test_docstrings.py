@@ -24,6 +24,16 @@ MODULES = ["qdp_jax"] + [
     if not module.name.startswith("_") and module.name not in ("compat", "pallas_kernels")
 ]
 OPTIONAL = {"pennylane", "qiskit", "sklearn", "torch"}
+# These subclass another library's classes, which the rest of their module does without.
+NOT_IN_ALL = {
+    "qdp_jax.compat.pennylane": {"QubitDevice": "pennylane"},
+    "qdp_jax.compat.qiskit": {
+        "Estimator": "qiskit",
+        "Sampler": "qiskit",
+        "EstimatorQNN": "qiskit_machine_learning",
+        "SamplerQNN": "qiskit_machine_learning",
+    },
+}
 
 
 def public_names():
@@ -33,9 +43,9 @@ def public_names():
         except ImportError as error:
             yield pytest.param(None, id=name, marks=pytest.mark.skip(reason=str(error)))
             continue
-        # The device is not in `__all__`, since it alone needs PennyLane.
-        has_device = name.endswith("pennylane") and importlib.util.find_spec("pennylane")
-        for key in [*module.__all__, *["QubitDevice"] * bool(has_device)]:
+        needs = NOT_IN_ALL.get(name, {})
+        present = [key for key, package in needs.items() if importlib.util.find_spec(package)]
+        for key in [*module.__all__, *present]:
             if inspect.isfunction(value := getattr(module, key)) or inspect.isclass(value):
                 yield pytest.param(value, id=f"{name}.{key}")
 

@@ -358,3 +358,13 @@ class Circuit:
     def __repr__(self) -> str:
         count = sum(len(gate.places) for gate in self._run().gates)
         return f"<Circuit of {self.num_qubits} qubits and {count} gates>"
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks: Qiskit's drawing. With None they show the `repr`."""
+        import importlib
+
+        try:
+            drawing = importlib.import_module("qdp_jax.compat._qiskit.drawing")
+        except ImportError:
+            return None
+        return drawing.as_html(self)

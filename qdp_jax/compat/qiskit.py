@@ -1,9 +1,11 @@
-"""Qiskit's circuits, and its feature maps as states, global phase and qubit order included.
+"""Qiskit's circuits in and out, its primitives and networks, and its feature maps as states.
 
-Qubit 0 is the lowest bit. The feature maps do not need Qiskit.
+Qubit 0 is the lowest bit. The feature maps do not need Qiskit. `Estimator` and `Sampler` import it
+when they are first named, and `EstimatorQNN` and `SamplerQNN` import Qiskit Machine Learning.
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +17,23 @@ from qdp_jax._encodings.registry import register_encoder
 from qdp_jax._encodings.spec import EncoderSpec
 from qdp_jax.compat import _presets
 from qdp_jax.compat._qiskit import pauli_map
-from qdp_jax.compat._qiskit.circuits import from_circuit
+from qdp_jax.compat._qiskit.circuits import from_circuit, to_circuit
 
 __all__ = [
     "from_circuit",
     "pauli_feature_map",
     "raw_feature_vector",
+    "to_circuit",
     "z_feature_map",
     "zz_feature_map",
 ]
+# These subclass Qiskit's classes. They are not in `__all__`, so that `import *` works without it.
+_MODULE_OF_CLASS = {
+    "Estimator": "estimator",
+    "Sampler": "sampler",
+    "EstimatorQNN": "networks",
+    "SamplerQNN": "networks",
+}
 
 Layout = str | Iterable[Iterable[int]] | Mapping[int, Iterable[Iterable[int]]]
 Entanglement = Layout | Callable[[int], Layout]
@@ -175,3 +185,10 @@ def raw_feature_vector(
         [ 0.5  0.5  0.5 -0.5]
     """
     return EncoderSpec(_presets.FullAmplitude(), dtype, invalid, implementation, out_sharding)(x)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF_CLASS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"qdp_jax.compat._qiskit.{_MODULE_OF_CLASS[name]}")
+    return getattr(module, name)

@@ -166,6 +166,45 @@ def test_gates_are_exact_where_their_definitions_are_not(name):
     assert oracle.error(from_circuit(circuit)(x).state(), states(circuit, x)) < 1e-10
 
 
+MATRIX = library.UnitaryGate(info.random_unitary(4, seed=1))
+AS_ONE_MATRIX = {
+    "a matrix": lambda: library.UnitaryGate(info.random_unitary(32, seed=0)),
+    "a controlled matrix": lambda: MATRIX.control(2, ctrl_state=1, annotated=True),
+    "many controls": lambda: library.MCXGate(4, ctrl_state=0b0110),
+    "a bound rotation": lambda: library.RYGate(0.3).control(3, ctrl_state=3, annotated=False),
+    "a phase": lambda: library.MCPhaseGate(0.7, 2),
+    "a swap": lambda: library.CSwapGate(),
+    "a gate with a phase of its own": lambda: library.CUGate(0.1, 0.2, 0.3, 0.4).control(
+        1, annotated=True
+    ),
+    "modifiers": lambda: annotated(MATRIX, Control(1, 0), Power(0.5), Inverse(), Control(2, 1)),
+}
+
+
+@pytest.mark.parametrize("name", AS_ONE_MATRIX)
+def test_a_bound_matrix_is_one_gate(name):
+    gate, circuit = AS_ONE_MATRIX[name](), qiskit.QuantumCircuit(5)
+    circuit.append(gate, [3, 0, 4, 1, 2][: gate.num_qubits])
+    translated, start = from_circuit(circuit)(), info.random_statevector(32, seed=0)
+    assert [each.name for each in translated._run().gates if each.places[0]] == ["unitary"]
+    found = qdp_jax.Circuit(5, initial=start.data).then(translated).state()
+    assert oracle.error(found, start.evolve(circuit).data) < 1e-10
+
+
+def test_readouts_leave_out_the_idle_wires_of_a_wide_circuit():
+    small, x = library.efficient_su2(3, reps=1), values(2, 12)
+    wide = qiskit.QuantumCircuit(127).compose(small, [120, 5, 64])
+    wide.barrier()
+    wide.id(range(127))
+    observable, expected = info.SparsePauliOp(["XYZ", "ZIZ"], [0.5, 2]), states(small, x)
+    circuit = from_circuit(wide)(x)
+    found = qdp_jax.expectation(circuit, observable.apply_layout([120, 5, 64], 127))
+    exact = [info.Statevector(state).expectation_value(observable).real for state in expected]
+    np.testing.assert_allclose(found, exact, atol=1e-12)
+    found = qdp_jax.probabilities(circuit, [120, 5, 64, 99])
+    np.testing.assert_allclose(found, np.pad(abs(expected) ** 2, ((0, 0), (0, 8))), atol=1e-12)
+
+
 def test_a_wide_evolution_is_refused_unless_its_product_formula_is_asked_for():
     circuit = qiskit.QuantumCircuit(6)
     circuit.append(evolution(info.SparsePauliOp(["XIIIII", "ZZZZZZ"])), range(6))

@@ -1,7 +1,8 @@
-"""A `QuantumCircuit` as a function and as an encoding. Importing this does not import Qiskit."""
+"""A `QuantumCircuit` as a function, as an encoding and as an export. Qiskit is imported on use."""
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -112,7 +113,64 @@ def from_circuit(circuit: Any) -> CircuitFunction:
     return CircuitFunction(circuit)
 
 
-from_circuit.__module__ = "qdp_jax.compat.qiskit"
+def to_circuit(source: Any, *, encoding: Any = None, num_qubits: int | None = None) -> Any:
+    """A `Circuit`, or rows under an encoding, as Qiskit's `QuantumCircuit`, global phase included.
+
+    Wire k is qubit k. So where the order is "big", as for PennyLane's presets, the state in
+    qdp_jax is `Statevector(exported).reverse_qargs()`. Encodings become their own few gates, and
+    amplitudes and `initial` states become a `StatePreparation`.
+
+    Args:
+        source: A `Circuit` whose values are known. Or, with `encoding`, rows of shape (..., F).
+        encoding: As for `qdp_jax.encode`: a name, an encoder, a preset, or a function that gives
+            states or a `Circuit`. It is computed in 64 bits.
+        num_qubits: Needed for "basis", and pads "amplitude". For the others it is only checked.
+
+    Returns:
+        A `QuantumCircuit`, or for a batch a list of them, nested as the batch axes are.
+
+    Raises:
+        InvalidRowError: For a row that is not finite, or has no state of norm 1.
+        ValueError: If the circuit is noisy, or the arguments do not fit each other.
+        TypeError: If the values are traced, or rows come without an encoding.
+
+    Example:
+        >>> import qiskit.qasm2
+        >>> from qdp_jax.compat.qiskit import to_circuit
+        >>> print(qiskit.qasm2.dumps(to_circuit(qdp_jax.Circuit(2).ry(0.5, 0).cx((0, 1)))))
+        OPENQASM 2.0;
+        include "qelib1.inc";
+        qreg q[2];
+        ry(0.5) q[0];
+        cx q[0],q[1];
+        >>> [circuit.size() for circuit in to_circuit([[0.1, 0.2], [0.3, 0.4]], encoding="angle")]
+        [2, 2]
+    """
+    from qdp_jax.compat._qiskit import encoded_rows, writer
+
+    num_qubits = checks.optional_qubits(num_qubits)
+    if isinstance(source, Circuit):
+        if encoding is not None:
+            raise ValueError("A Circuit takes no `encoding`. Leave it out, or pass rows.")
+        if num_qubits not in (None, source.num_qubits):
+            raise ValueError(
+                f"`num_qubits` is {num_qubits}, but the circuit has {source.num_qubits}."
+            )
+        return _nested(writer.circuits(source), writer.batch_of(source))
+    if encoding is None:
+        raise TypeError(
+            f"`source` must be a Circuit, or rows with an `encoding`; got {type(source).__name__} "
+            'alone. For states, pass encoding="amplitude".'
+        )
+    with jax.enable_x64(True):
+        return _nested(*encoded_rows.circuits(source, encoding, num_qubits))
+
+
+from_circuit.__module__ = to_circuit.__module__ = "qdp_jax.compat.qiskit"
+
+
+def _nested(items: Iterator[Any], shape: tuple[int, ...]) -> Any:
+    return [_nested(items, shape[1:]) for _ in range(shape[0])] if shape else next(items)
 
 
 def _is_circuit(value: Any) -> bool:

@@ -99,14 +99,14 @@ def _annotated(operation: circuit.AnnotatedOperation) -> QuantumCircuit:
     result.append(operation.base_op, result.qubits)
     for modifier in operation.modifiers:
         if isinstance(modifier, circuit.InverseModifier):
-            result = _flattened(result).inverse()
+            result = flattened(result).inverse()
         elif isinstance(modifier, circuit.ControlModifier):
             count, state = modifier.num_ctrl_qubits, modifier.ctrl_state
-            result = _flattened(result).control(count, ctrl_state=state, annotated=False)
+            result = flattened(result).control(count, ctrl_state=state, annotated=False)
         elif not result.parameters:
             result = matrices.unitary(Operator(result).power(modifier.power).data)
         elif modifier.power == int(modifier.power):
-            once = _flattened(result).inverse() if modifier.power < 0 else result
+            once = flattened(result).inverse() if modifier.power < 0 else result
             result = once.repeat(abs(int(modifier.power)))
         else:
             raise ValueError(
@@ -116,7 +116,7 @@ def _annotated(operation: circuit.AnnotatedOperation) -> QuantumCircuit:
     return result
 
 
-def _flattened(nested: QuantumCircuit) -> QuantumCircuit:
+def flattened(nested: QuantumCircuit) -> QuantumCircuit:
     """The same circuit in standard gates."""
     flat = QuantumCircuit(nested.num_qubits, global_phase=nested.global_phase)
     for instruction in nested.data:
@@ -124,5 +124,5 @@ def _flattened(nested: QuantumCircuit) -> QuantumCircuit:
         if instruction.is_standard_gate():
             flat.append(instruction.operation, qubits)
         else:
-            flat.compose(_flattened(exact(instruction.operation)), qubits, inplace=True)
+            flat.compose(flattened(exact(instruction.operation)), qubits, inplace=True)
     return flat

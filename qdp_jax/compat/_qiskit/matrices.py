@@ -10,6 +10,7 @@ from qiskit.circuit import library
 from qiskit.quantum_info import Operator
 
 from qdp_jax._circuits.matrices import MAX_WIRES
+from qdp_jax.compat._qiskit.diagonals import add_chosen_rotation
 from qdp_jax.compat._translation.layers import FixedMatrix
 
 
@@ -63,22 +64,22 @@ def unitary(matrix: np.ndarray) -> QuantumCircuit:
         return circuit
     after, angles, before = scipy.linalg.cossin(matrix, p=half, q=half, separate=True)
     circuit = QuantumCircuit(half.bit_length())
-    *lower, highest = circuit.qubits
+    *lower, highest = range(circuit.num_qubits)
     _add_choice(circuit, *before)
-    circuit.append(library.UCRYGate((2 * angles).tolist()), [highest, *lower])
+    add_chosen_rotation(circuit, circuit.ry, 2 * angles, lower, highest)
     _add_choice(circuit, *after)
     return circuit
 
 
 def _add_choice(circuit: QuantumCircuit, if_zero: np.ndarray, if_one: np.ndarray) -> None:
     """One of two matrices on the lower qubits, chosen by the highest: V D W, or V D† W."""
-    *lower, highest = circuit.qubits
+    *lower, highest = range(circuit.num_qubits)
     # Unlike `eig`, this gives an orthonormal basis where eigenvalues repeat.
     squares, v = scipy.linalg.schur(if_zero @ if_one.conj().T, output="complex")
     angles = np.angle(np.diag(squares))
     w = np.exp(0.5j * angles)[:, None] * (v.conj().T @ if_one)
     circuit.compose(_as_circuit(w), lower, inplace=True)
-    circuit.append(library.UCRZGate((-angles).tolist()), [highest, *lower])
+    add_chosen_rotation(circuit, circuit.rz, -angles, lower, highest)
     circuit.compose(_as_circuit(v), lower, inplace=True)
 
 

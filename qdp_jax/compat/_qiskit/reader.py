@@ -1,9 +1,9 @@
 """Reads a `QuantumCircuit`'s gates and parameter expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qiskit.circuit import ParameterExpression, QuantumCircuit
+from qiskit.circuit import CircuitInstruction, ParameterExpression, QuantumCircuit
 
 from qdp_jax._circuits.gates import GATES
 from qdp_jax.compat._qiskit import definitions, matrices
@@ -28,6 +28,16 @@ def translate(circuit: QuantumCircuit) -> ParametrisedCircuit:
     return reader.builder.circuit(circuit.num_qubits, circuit.num_parameters)
 
 
+def translate_instructions(
+    circuit: QuantumCircuit, instructions: Iterable[tuple[CircuitInstruction, Sequence[int]]]
+) -> ParametrisedCircuit:
+    """Some of the circuit's instructions, each on its wires, without its global phase."""
+    reader = _Reader([parameter.name for parameter in circuit.parameters])
+    for instruction, wires in instructions:
+        reader.place(instruction, wires)
+    return reader.builder.circuit(circuit.num_qubits, circuit.num_parameters)
+
+
 class _Reader:
     def __init__(self, names: Sequence[str]) -> None:
         self.builder = Builder()
@@ -38,24 +48,26 @@ class _Reader:
             self.builder.gate(GLOBAL_PHASE, (), phase)
         wire_of = dict(zip(circuit.qubits, wires, strict=True))
         for instruction in circuit.data:
-            places = [wire_of[qubit] for qubit in instruction.qubits]
-            # A gate of the user's own may have any name.
-            name = instruction.name if instruction.is_standard_gate() else None
-            if name in _GATES:
-                self.builder.gate(_GATES[name], places, *map(self._angle, instruction.params))
-            elif name == "u":
-                # Every other definition ends in this gate, which has none.
-                theta, phi, lam = map(self._angle, instruction.params)
-                for part, angle in ("p", lam), ("ry", theta), ("p", phi):
-                    self.builder.gate(_GATES[part], places, angle)
-            elif name == "id":
-                continue
-            elif (name is None or len(places) > 2) and (
-                matrix := matrices.fixed_matrix(instruction.operation)
-            ):
-                self.builder.add(matrix, places)
-            else:
-                self.read(definitions.exact(instruction.operation), places)
+            self.place(instruction, [wire_of[qubit] for qubit in instruction.qubits])
+
+    def place(self, instruction: CircuitInstruction, places: Sequence[int]) -> None:
+        # A gate of the user's own may have any name.
+        name = instruction.name if instruction.is_standard_gate() else None
+        if name in _GATES:
+            self.builder.gate(_GATES[name], places, *map(self._angle, instruction.params))
+        elif name == "u":
+            # Every other definition ends in this gate, which has none.
+            theta, phi, lam = map(self._angle, instruction.params)
+            for part, angle in ("p", lam), ("ry", theta), ("p", phi):
+                self.builder.gate(_GATES[part], places, angle)
+        elif name == "id":
+            return
+        elif (name is None or len(places) > 2) and (
+            matrix := matrices.fixed_matrix(instruction.operation)
+        ):
+            self.builder.add(matrix, places)
+        else:
+            self.read(definitions.exact(instruction.operation), places)
 
     def _angle(self, value: Any) -> Expression:
         if not isinstance(value, ParameterExpression) or not value.parameters:
