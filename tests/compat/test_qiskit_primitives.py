@@ -71,6 +71,8 @@ def test_projectors():
     expected = state.expectation_value(info.SparsePauliOp.from_sparse_observable(projector))
     (result,) = Estimator().run([(ANSATZ, projector, values(9))]).result()
     assert result.data.evs == pytest.approx(expected.real, abs=1e-10)
+    with pytest.raises(ValueError, match="at most 16 projectors"):
+        Estimator().run([(QuantumCircuit(40), info.SparseObservable("0" * 40))])
 
 
 def test_pubs_of_equal_circuits_are_one_batch(batch_sizes):

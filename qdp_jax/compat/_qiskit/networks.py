@@ -18,7 +18,7 @@ from qiskit_machine_learning import neural_networks
 
 from qdp_jax.compat._qiskit import batches
 from qdp_jax.compat._qiskit.estimator import Estimator, checked_precision
-from qdp_jax.compat._qiskit.observables import pauli_terms
+from qdp_jax.compat._qiskit.observables import pauli_terms, without_projectors
 from qdp_jax.compat._qiskit.programs import Program, program_of, registers_of
 from qdp_jax.compat._qiskit.sampler import Sampler
 
@@ -313,7 +313,7 @@ def _shots(sampler: Any) -> int | None:
 
 def _as_sum(observable: Any) -> SparsePauliOp:
     if isinstance(observable, SparseObservable):
-        return SparsePauliOp.from_sparse_observable(observable)
+        return without_projectors(observable)
     if isinstance(observable, Operator):
         return SparsePauliOp.from_operator(observable, atol=0, rtol=0)
     return SparsePauliOp(observable)

@@ -7,11 +7,23 @@ from qiskit.quantum_info import Pauli, SparseObservable, SparsePauliOp
 
 # An imaginary part this much smaller than the largest weight is taken for a rounding error.
 _TOLERANCE = 1e-6
+# Each projector doubles the Pauli products of its term.
+_MOST_PROJECTORS = 16
+
+
+def without_projectors(observable: SparseObservable) -> SparsePauliOp:
+    for letters, _, _ in observable.to_sparse_list():
+        if (count := sum(letter not in "XYZ" for letter in letters)) > _MOST_PROJECTORS:
+            raise ValueError(
+                f"A term of a SparseObservable may have at most {_MOST_PROJECTORS} projectors, got "
+                f"{count}. For the chance of an outcome, use qdp_jax.probabilities."
+            )
+    return SparsePauliOp.from_sparse_observable(observable)
 
 
 def pauli_terms(observable: Any) -> list[tuple[str, float]]:
     if isinstance(observable, SparseObservable):
-        observable = SparsePauliOp.from_sparse_observable(observable)
+        observable = without_projectors(observable)
     if not isinstance(observable, Pauli | SparsePauliOp):
         raise ValueError(
             f"Of Qiskit's operators, an observable is a SparsePauliOp or a Pauli; got "

@@ -63,7 +63,7 @@ def _structure(circuit: QuantumCircuit) -> Hashable:
     instructions = tuple(
         (_action(each), *[index[bit] for bit in each.qubits + each.clbits]) for each in circuit.data
     )
-    return circuit.num_qubits, circuit.global_phase, instructions
+    return circuit.num_qubits, tuple(circuit.parameters), circuit.global_phase, instructions
 
 
 def _action(instruction: CircuitInstruction) -> Hashable:
