@@ -13,7 +13,14 @@ pytestmark = pytest.mark.slow
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"torch", "pennylane", "qiskit", "qiskit_machine_learning", "tensorcircuit", "matplotlib"}
+OPTIONAL = {
+    "torch",
+    "pennylane",
+    "qiskit",
+    "qiskit_machine_learning",
+    "tensorcircuit",
+    "matplotlib",
+}
 
 
 def code(page):

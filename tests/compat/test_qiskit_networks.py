@@ -86,6 +86,8 @@ def test_an_input_with_no_derivative_spares_the_weights():
     circuit.ry(w * x.arcsin(), 0)
     network = compat.EstimatorQNN(circuit=circuit, input_params=[x], weight_params=[w])
     close(network.backward([1.0], [1.0])[1], np.array([[[-np.pi / 2]]]))
+    # Beyond 1 there is no angle, and so no gradient either.
+    assert np.isnan(network.backward([2.0], [1.0])[1]).all()
 
 
 def test_transpiled_networks_keep_their_qubits():
@@ -112,6 +114,13 @@ def test_outcomes_are_the_classical_bits():
     circuit.measure(0, 1)
     expected = probabilities(X, W) @ np.eye(4)[[0, 2, 0, 2]]
     close(compat.SamplerQNN(circuit=circuit, **PARTS).forward(X, W), expected)
+    # The layout undoes this exchange, so that it looks like a measurement of the physical qubits.
+    circuit.measure(1, 0)
+    manager = qiskit.transpiler.generate_preset_pass_manager(
+        0, coupling_map=[[0, 1], [1, 0]], initial_layout=[1, 0]
+    )
+    network = compat.SamplerQNN(circuit=circuit, **PARTS, pass_manager=manager)
+    close(network.forward(X, W), probabilities(X, W)[:, [0, 2, 1, 3]])
 
 
 def test_only_outcomes_that_occur_need_an_output():

@@ -115,7 +115,9 @@ def _jacobians(
         cotangent = jnp.zeros(reading.width, values.dtype).at[columns].add(own)
         return pull_back(jnp.broadcast_to(cotangent, values.shape))[0]
 
-    return jax.lax.map(gradients, wanted)
+    # The engines give an invalid row the gradient 0, which would pass for a result.
+    is_valid = jnp.isfinite(values).all(axis=1)
+    return jnp.where(is_valid[None, :, None], jax.lax.map(gradients, wanted), np.nan)
 
 
 def _bound(program: Program, rows: Any) -> Circuit:

@@ -98,8 +98,8 @@ def _of_function(function: Any, rows: np.ndarray) -> Circuit:
         made = Circuit(states.shape[-1].bit_length() - 1, initial=states)
     if (batch := writer.batch_of(made)) != (len(rows),):
         raise ValueError(
-            f"`encoding` must give a state or a circuit for each of {len(rows)} rows, but its batch "
-            f"axes are {batch}. Wrap a function of one row in jax.vmap."
+            f"`encoding` must give a state or a circuit for each of {len(rows)} rows, but its "
+            f"batch axes are {batch}. Wrap a function of one row in jax.vmap."
         )
     return made
 
@@ -138,7 +138,7 @@ def _product(amplitudes: np.ndarray) -> QuantumCircuit:
 
 
 def _diagonal(kind: Diagonal, rows: np.ndarray, qubits: int) -> Iterator[QuantumCircuit]:
-    """Hadamards and phases. A pair whose phase is 0, as most are in a sparse layout, has no gate."""
+    """Hadamards and phases. A pair whose phase is 0, as in a sparse layout, has no gate."""
     wires, pairs = range(qubits), list(itertools.combinations(range(qubits), 2))
     by_wire = dataclasses.replace(kind, order="little")
     for terms in np.asarray(by_wire.radians(jnp.asarray(rows)).terms):

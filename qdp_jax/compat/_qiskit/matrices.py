@@ -29,7 +29,8 @@ def fixed_matrix(operation: Any) -> FixedMatrix | None:
     has_matrix = isinstance(base, qiskit.circuit.Gate) and hasattr(base, "__array__")
     if not has_matrix or base.is_parameterized() or base.num_qubits > MAX_WIRES:
         return None
-    matrix, values = Operator(base), []
+    matrix = Operator(base)
+    values: list[int] = []
     for modifier in modifiers:
         if isinstance(modifier, qiskit.circuit.ControlModifier):
             values[:0] = [modifier.ctrl_state >> k & 1 for k in range(modifier.num_ctrl_qubits)]

@@ -213,6 +213,7 @@ class SamplerQNN(neural_networks.SamplerQNN):
             pass_manager=pass_manager,
         )
         self.sampler, self.gradient = sampler, gradient
+        self._has_virtual_measurements = circuit.layout is None and circuit.num_clbits > 0
         if not program_of(self._circuit).measured:
             raise ValueError(
                 "The circuit has classical bits, but measures nothing. Measure some qubits, or "
@@ -229,7 +230,7 @@ class SamplerQNN(neural_networks.SamplerQNN):
         if interpret is None:
             # The base class takes a lambda, which cannot be pickled.
             self._interpret = int
-        vars(self).pop("_plan", None)
+        self.__dict__.pop("_plan", None)
 
     @functools.cached_property
     def _plan(self) -> _Plan:
@@ -252,6 +253,8 @@ class SamplerQNN(neural_networks.SamplerQNN):
         held = registers.get("meas", [wire for each in registers.values() for wire in each])
         if not registers:
             held = [program.measured.get(bit) for bit in range(self._circuit.num_clbits)]
+        if self._has_virtual_measurements:
+            return held
         # Measurements that were added after transpiling are in the order of the physical qubits.
         is_physical = held == list(range(self._circuit.num_qubits))
         return _virtual_wires(self.circuit) if is_physical else held
