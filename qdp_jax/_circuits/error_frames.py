@@ -190,7 +190,10 @@ def _errors_so_far(groups: Sequence[_Group], keys: jax.Array) -> list[jax.Array]
     order = np.argsort([-1, *(time for group in groups for time in group.times)])
     nothing = jnp.zeros((1, len(keys)), np.uint32)
     words = zip([nothing] * 2, *(_drawn(group, keys) for group in groups), strict=True)
-    return [jax.lax.associative_scan(jnp.bitwise_xor, jnp.concatenate(x)[order]) for x in words]
+    # Without the barriers XLA would draw the same errors again for each of their uses.
+    errors = jax.lax.optimization_barrier([jnp.concatenate(x) for x in words])
+    sums = [jax.lax.associative_scan(jnp.bitwise_xor, x[order]) for x in errors]
+    return jax.lax.optimization_barrier(sums)
 
 
 def _drawn(group: _Group, keys: jax.Array) -> list[jax.Array]:

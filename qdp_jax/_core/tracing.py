@@ -45,6 +45,10 @@ class Program:
         return dataclasses.replace(self, differentiable=True)
 
     @functools.cached_property
+    def has_custom_derivatives(self) -> bool:
+        return _jaxpr_key(self.jaxpr, True) != _jaxpr_key(self.jaxpr, False)
+
+    @functools.cached_property
     def _key(self) -> Hashable:
         return _jaxpr_key(self.jaxpr, self.differentiable), self.num_arrays, self.num_vectors
 

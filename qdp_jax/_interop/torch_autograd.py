@@ -78,6 +78,9 @@ class _Call:
         if isinstance(self.function, RowFunction):
             return self.function.run(*arrays), None
         function, constants = self._with_constants(arrays)
+        if isinstance(function, tracing.Program) and function.has_custom_derivatives:
+            # Such a rule may close over values that change, and is traced in the backward pass.
+            wanted = ()
         positions = tuple(len(constants) + position for position in wanted)
         results, saved = derivatives.run_and_save(
             function, [*constants, *arrays], positions, conjugates=True

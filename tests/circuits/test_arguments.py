@@ -22,7 +22,7 @@ STARTED = Circuit(3, initial=np.eye(8))
     ("call", "message"),
     [
         (lambda: Circuit(0), "1 to 4,096 qubits, got 0"),
-        (lambda: Circuit(31, initial=[1, 0]), "1 to 30 qubits, got 31"),
+        (lambda: Circuit(31, initial=[1, 0]), "at most 30 on one device; got 31"),
         (lambda: Circuit(2, order="up"), "`order` must be"),
         (lambda: Circuit(2, dtype="float32"), "`dtype` must be"),
         (lambda: Circuit(2, dtype="complex128"), "64-bit mode"),

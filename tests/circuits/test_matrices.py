@@ -10,6 +10,8 @@ import pytest
 
 import qdp_jax
 from qdp_jax import Circuit
+from qdp_jax._circuits.engines.matrix_blocks import blocks_of
+from qdp_jax._circuits.schedule import Phases
 from tests.circuits import oracle
 from tests.circuits.common import (
     angles_of,
@@ -92,6 +94,29 @@ def test_a_brick_pattern_from_zero_and_its_adjoint(qubits, implementation):
     value, gradient = jax.value_and_grad(ours)(matrices)
     np.testing.assert_allclose(value, loss(matrices), atol=2e-5)
     assert_gradient([gradient], slopes_of(loss, [matrices]), 2e-5)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_fused_sets_give_what_their_gates_do(seed):
+    """CNOTs between the gates make their bits overlap in every way."""
+    rng, calls = np.random.default_rng(seed), []
+    for _ in range(70):
+        wires = rng.permutation(6).tolist()
+        size, controls = rng.integers(1, 4), wires[4:] if rng.random() < 0.03 else []
+        calls.append(("unitary", (wires[:size], controls), random_unitaries(rng, 1 << size)))
+        calls += [("cx", [tuple(wires[:2])], None)] * (rng.random() < seed / 60)
+    evolve, (_, shared) = circuit_of(6, calls)._contents().evolution(tuple(range(6)), Phases.ALL)
+    state, entries = np.eye(64, dtype=complex)[0], np.append(0, shared)
+    for places, (columns, _) in blocks_of(evolve.recipe.schedule(False).direct_gates, 6, 4):
+        lines, groups = (
+            np.bitwise_xor.reduce([(np.arange(count) >> k & 1) * x for k, x in enumerate(images)])
+            for count, images in [(16, places.line_images), (places.groups, places.group_images)]
+        )
+        index = places.offset ^ lines[:, None] ^ groups
+        for factor in columns:
+            matrix = np.where(factor < 0, 0, entries[factor] + 1j * entries[factor + 1])
+            state[index] = matrix @ state[index]
+    assert_states_close(state, oracle.states(6, calls, 1))
 
 
 @each_engine

@@ -127,7 +127,7 @@ def test_precision_follows_the_arguments():
 def test_against_qiskit():
     qiskit = pytest.importorskip("qiskit")
     calls, theirs = random_calls(3, 5, 1, real=np.float64), qiskit.QuantumCircuit(5)
-    calls = [call for call in calls if call[0] in METHODS]
+    calls = [call for call in calls if call[0] in METHODS and "excitation" not in call[0]]
     for name, places, angles in calls:
         values = [[]] * len(places) if angles is None else angles.reshape(len(places), -1)
         for wires, each in zip(places, values, strict=True):

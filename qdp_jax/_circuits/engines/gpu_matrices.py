@@ -10,12 +10,15 @@ import numpy as np
 
 from qdp_jax._circuits.engines import diagonal_steps, matrix_blocks
 from qdp_jax._circuits.engines.interface import Inputs
+from qdp_jax._circuits.engines.matrix_fusion import MOST_GATES
 from qdp_jax._circuits.schedule import DirectGate
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import matrix_kernel
 
 # A loop holds all of its matrices at once. If rows share them, it takes this many.
 _MOST_SHARED_BLOCKS = 256
+# A turn of a loop takes a GPU half as long as a small batch takes to multiply.
+_MOST_UNROLLED = 16
 
 
 class Loop(NamedTuple):
@@ -30,16 +33,18 @@ def loops_of(
 ) -> Iterator[tuple[bool, Loop]]:
     """Each comes with whether its matrices differ by row."""
     blocks = matrix_blocks.blocks_of(gates, qubits, matrix_blocks.LEAST_BITS)
+    # One shape then serves all blocks.
+    factors = MOST_GATES if one_at_a_time else None
     kinds = itertools.groupby(blocks, lambda x: (x.bits, bool(x.has_own_entries(inputs))))
     for (bits, differ_by_row), alike in kinds:
         listed, most = list(alike), _MOST_SHARED_BLOCKS
         if differ_by_row:
-            # They then take at most a quarter of the states' memory.
-            most = max(1 << qubits >> (2 * bits + 3), 1)
+            # Their factors then take no more memory than the states.
+            most = max((1 << qubits) // (MOST_GATES << 2 * bits), 1)
         if one_at_a_time:
             most = 1
         for first in range(0, len(listed), most):
-            places, entries = matrix_blocks.stacked(listed[first : first + most])
+            places, entries = matrix_blocks.stacked(listed[first : first + most], factors)
             yield differ_by_row, Loop(matrix_kernel.table_of(*places), entries)
 
 
@@ -55,10 +60,12 @@ def apply(
 ) -> jax.Array:
     matrices = _real_forms(differ_by_row, loop, states.dtype, *angles)
 
-    def one(number: jax.Array, states: jax.Array) -> jax.Array:
-        return matrix_kernel.multiply(number, loop.table, matrices, [states], target)[0][0]
+    def one(states: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:
+        (states,), _ = matrix_kernel.multiply(number, loop.table, matrices, [states], target)
+        return states, None
 
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(loop.table)), one, states)
+    numbers = jnp.arange(len(loop.table), dtype=np.int32)
+    return jax.lax.scan(one, states, numbers, unroll=len(numbers) <= _MOST_UNROLLED)[0]
 
 
 def undo(
@@ -76,6 +83,6 @@ def undo(
         return pair, shares.sum(1)
 
     numbers = jnp.arange(len(loop.table), dtype=np.int32)
-    pair, gradients = jax.lax.scan(one, pair, numbers, reverse=True)
+    pair, gradients = jax.lax.scan(one, pair, numbers, reverse=True, unroll=len(numbers) <= _MOST_UNROLLED)
     of_angles = pull_back(gradients.swapaxes(0, 1).reshape(matrices.shape))
     return pair, diagonal_steps.added_totals(totals, *of_angles)

@@ -1,7 +1,7 @@
 """Matrix gates in blocks of one size, for the GPU's engine and the plain one.
 
-A block multiplies groups of amplitudes by one matrix, the Kronecker product of gates on separate
-wires and of the identity. The gate's controls choose the groups, and a line is one amplitude of each.
+A block multiplies groups of amplitudes by one matrix, the product of a few gates. A gate's controls
+choose the groups, and a line is one amplitude of each.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._circuits.engines.interface import Inputs
+from qdp_jax._circuits.engines.matrix_fusion import bits_of, fused
 from qdp_jax._circuits.schedule import DirectGate
 from qdp_jax._core import checks
 
 # The smallest matrix that a GPU's matrix units take has this many bits.
 LEAST_BITS = 4
+_ZERO, _ONE = -2, -1
 
 
 class Places(NamedTuple):
@@ -33,17 +35,16 @@ class Places(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """The matrix is the product of `LEAST_BITS` factors, entry by entry, or 0 where not `kept`.
+    """The matrix is a product of factors, the first of which acts first.
 
     Attributes:
-        columns: (factors, side, side), where each real part is among the angles, or -1 for a 1.
+        columns: (factors, side, side), where each real part is among the angles, or else `_ZERO`
+            or `_ONE`.
         signs: (factors, 1, 1), for the imaginary parts.
-        kept: (side, side).
     """
 
     columns: Any
     signs: Any
-    kept: Any
 
 
 class Block(NamedTuple):
@@ -60,49 +61,36 @@ class Block(NamedTuple):
 
 
 def blocks_of(gates: Sequence[DirectGate], qubits: int, least_bits: int) -> list[Block]:
-    together: list[list[DirectGate]] = []
-    for gate in gates:
-        if together and _may_join(together[-1], gate):
-            together[-1].append(gate)
-        else:
-            together.append([gate])
     blocks = []
-    for each in together:
-        bits = max(sum(len(gate.flips) for gate in each), least_bits)
-        blocks.append(Block(_places(each, qubits, bits), _entries(each, bits)))
+    for each in fused(gates, least_bits):
+        bits = bits_of(each)
+        count = max(len(bits), least_bits)
+        blocks.append(Block(_places(each[0], bits, qubits, count), _entries(each, bits, count)))
     return blocks
 
 
-def stacked(blocks: Sequence[Block]) -> Block:
-    return jax.tree.map(lambda *fields: np.stack(fields), *blocks)
+def stacked(blocks: Sequence[Block], factors: int | None = None) -> Block:
+    """Identities pad each to this many factors, or to as many as the longest has."""
+    factors = factors or max(len(block.entries.signs) for block in blocks)
 
+    def padded(block: Block) -> Block:
+        columns, signs = block.entries
+        identity = np.where(np.eye(columns.shape[1]), _ONE, _ZERO).astype(np.int32)
+        missing = factors - len(signs)
+        columns = np.concatenate([columns, np.broadcast_to(identity, (missing, *identity.shape))])
+        return Block(block.places, Entries(columns, np.pad(signs, [(0, missing), (0, 0), (0, 0)])))
 
-def _may_join(gates: Sequence[DirectGate], gate: DirectGate) -> bool:
-    joined = [*gates, gate]
-    if (
-        any(each.controls for each in joined)
-        or sum(len(each.flips) for each in joined) > LEAST_BITS
-    ):
-        return False
-    return not any(
-        _is_odd(flip & read)
-        for other in gates
-        for first, second in ((gate, other), (other, gate))
-        for flip in first.flips
-        for read in second.reads
-    )
+    return jax.tree.map(lambda *fields: np.stack(fields), *map(padded, blocks))
 
 
 def _is_odd(mask: int) -> bool:
     return mask.bit_count() % 2 == 1
 
 
-def _places(gates: Sequence[DirectGate], qubits: int, bits: int) -> Places:
-    """Solves for the indices at which the gates' bits are 0 and their controls are met."""
-    conditions = [(read, False) for gate in gates for read in gate.reads]
-    conditions += [
-        (mask, gates[0].values >> k & 1 == 1) for k, mask in enumerate(gates[0].controls)
-    ]
+def _places(first: DirectGate, bits: Sequence[tuple[int, int]], qubits: int, count: int) -> Places:
+    """Solves for the indices at which these bits are 0, and the first gate's controls are met."""
+    conditions = [(read, False) for _, read in bits]
+    conditions += [(mask, first.values >> k & 1 == 1) for k, mask in enumerate(first.controls)]
     free, offset = [1 << bit for bit in range(qubits)], 0
     for mask, value in conditions:
         # Giving up the highest leaves neighbouring groups close in memory.
@@ -110,13 +98,13 @@ def _places(gates: Sequence[DirectGate], qubits: int, bits: int) -> Places:
         free = [x ^ pivot if _is_odd(x & mask) else x for x in free if x != pivot]
         if _is_odd(offset & mask) != value:
             offset ^= pivot
-    flips = [flip for gate in gates for flip in gate.flips]
-    lines, groups = flips + free[: bits - len(flips)], free[bits - len(flips) :]
+    flips = [flip for flip, _ in bits]
+    lines, groups = flips + free[: count - len(flips)], free[count - len(flips) :]
     return Places(
         offset=np.int32(offset),
         lines=np.int32(1 << len(lines)),
         groups=np.int32(1 << len(groups)),
-        line_images=_padded(lines, bits),
+        line_images=_padded(lines, count),
         group_images=_padded(groups, checks.MAX_QUBITS_PER_DEVICE),
     )
 
@@ -125,24 +113,23 @@ def _padded(images: list[int], count: int) -> np.ndarray:
     return np.array(images + [0] * (count - len(images)), np.int32)
 
 
-def _entries(gates: Sequence[DirectGate], bits: int) -> Entries:
-    index, shift = np.arange(1 << bits), 0
-    columns = np.full((LEAST_BITS, 1 << bits, 1 << bits), -1, np.int32)
-    signs = np.ones((LEAST_BITS, 1, 1), np.int8)
-    for number, gate in enumerate(gates):
-        side = 1 << len(gate.flips)
-        own_index = (index >> shift) % side
-        columns[number] = gate.column + 2 * (side * own_index[:, None] + own_index)
-        if gate.inverted:
-            columns[number], signs[number] = columns[number].T.copy(), -1
-        shift += len(gate.flips)
-    return Entries(columns, signs, index[:, None] >> shift == index >> shift)
+def _entries(gates: Sequence[DirectGate], bits: Sequence[tuple[int, int]], count: int) -> Entries:
+    index, factors = np.arange(1 << count), []
+    for gate in gates:
+        places = [bits.index(bit) for bit in bits_of([gate])]
+        own = sum((index >> place & 1) << k for k, place in enumerate(places))
+        rest = index & ~sum(1 << place for place in places)
+        columns = gate.column + 2 * np.add.outer(own << len(places), own)
+        columns = np.where(rest[:, None] == rest, columns, _ZERO)
+        factors.append(columns.T if gate.inverted else columns)
+    signs = np.array([-1 if gate.inverted else 1 for gate in gates], np.int8)
+    return Entries(np.array(factors, np.int32), signs[:, None, None])
 
 
 def matrices_of(
     entries: Entries, own: jax.Array, shared: jax.Array, differ_by_row: bool, dtype: np.dtype
 ) -> jax.Array:
-    """(rows or 1, ..., side, side). One with an entry that is not finite becomes the identity."""
+    """(rows or 1, ..., side, side). A gate with an entry that is not finite is left out."""
 
     def look_up(columns: Any) -> jax.Array:
         is_own = columns < own.shape[1]
@@ -152,15 +139,14 @@ def matrices_of(
         return values.astype(jnp.finfo(dtype).dtype)
 
     parts = look_up(entries.columns), look_up(entries.columns + 1) * entries.signs[None]
-    is_finite = jnp.isfinite(parts[0] + parts[1]).all((-3, -2, -1), keepdims=True)
-    is_given = (entries.columns >= 0)[None] & is_finite
-    first, *others = jnp.unstack(jnp.where(is_given, jax.lax.complex(*parts), 1), axis=-3)
-    for factor in others:
-        first *= factor
-    identity = np.eye(first.shape[-1], dtype=bool).reshape(
-        (1,) * (first.ndim - 2) + first.shape[-2:]
-    )
-    return jnp.where(jnp.where(is_finite[..., 0], entries.kept[None], identity), first, 0)
+    factors = jnp.where((entries.columns == _ONE)[None], 1, jax.lax.complex(*parts))
+    identity = np.expand_dims(np.eye(factors.shape[-1], dtype=dtype), tuple(range(factors.ndim - 2)))
+    factors = jnp.where(jnp.isfinite(factors).all((-2, -1), keepdims=True), factors, identity)
+    while (count := factors.shape[-3]) > 1:
+        earlier, later = factors[..., : count - 1 : 2, :, :], factors[..., 1::2, :, :]
+        products = jnp.matmul(later, earlier, precision="highest")
+        factors = jnp.concatenate([products, factors[..., count - count % 2 :, :, :]], -3)
+    return factors.squeeze(-3)
 
 
 def _taken(values: jax.Array, columns: Any, is_wanted: Any) -> jax.Array:

@@ -154,9 +154,10 @@ class QubitDevice(qml.devices.Device):
         if not noise.is_noisy(tape):
             return None
         if self.trajectories is None and not tape.shots:
+            name = next(op.name for op in tape.operations if type(op) in noise.CHANNELS)
             raise DeviceError(
-                f"With noise, {_NAME} gives only estimates. Set shots, or the device's "
-                "`trajectories`, or use default.mixed for exact values."
+                f"With noise such as {name}, {_NAME} gives only estimates. Set shots, or "
+                "the device's `trajectories`, or use default.mixed for exact values."
             )
         return self.trajectories or tape.shots.total_shots
 
