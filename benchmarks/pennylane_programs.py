@@ -1,7 +1,7 @@
 """Whole PennyLane programs as tutorials write them. Each takes a function from wires to a device.
 
-`python -m benchmarks.pennylane_programs PROGRAM DEVICE` prints the seconds that one takes, first calls
-included, and its result. The clock starts after the imports and one circuit of one gate.
+`python -m benchmarks.pennylane_programs PROGRAM DEVICE` prints the seconds that one takes, first
+calls included, and its result. The clock starts after the imports and one circuit of one gate.
 """
 
 import gc

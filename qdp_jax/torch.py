@@ -69,7 +69,7 @@ def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
 class _OnTensors:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._is_jitted = function, isinstance(function, jax.stages.Wrapped)
         self._flattened = functools.lru_cache(64)(functools.partial(_Flattened, function))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,7 +100,7 @@ class _OnTensors:
         flat = self._flattened(structure, fixed, for_integers, array_types)
         function: Any = flat
         # As in JAX, a jitted function is known by its identity, and is not traced again.
-        if not isinstance(self._function, jax.stages.Wrapped):
+        if not self._is_jitted:
             flat = dataclasses.replace(flat)
             with jax.enable_x64(is_wide or for_integers):
                 function = tracing.trace(flat, *map(torch_autograd.array_kind, arrays))

@@ -117,6 +117,26 @@ def test_a_custom_gradient_follows_its_closure_too():
         close(torch.autograd.grad(function(x).sum(), x)[0], torch.full_like(x, slope))
 
 
+def test_the_backward_pass_does_not_run_the_function_again():
+    runs = []
+
+    @jax.jit
+    def function(x):
+        jax.debug.callback(lambda: runs.append(1))
+        return jnp.exp(x)
+
+    x = tensor(2)
+    result = as_torch(function)(x)
+    expected = result.detach().clone()
+    # What was saved is not the result's memory.
+    result.data.zero_()
+    for count in 1, 2:
+        (gradient,) = torch.autograd.grad(result.sum(), x, retain_graph=True)
+        jax.effects_barrier()
+        close(gradient, expected)
+        assert len(runs) == count
+
+
 def test_a_closed_over_key_and_branch():
     settings = {}
     function = as_torch(

@@ -147,8 +147,9 @@ def chunked(qubits: int, few: int, many: int) -> Iterator[Row]:
     }
     for job, step in steps.items():
         small, large = (step.lower(weights, rows).compile() for rows in (x, repeated))
-        start = time.perf_counter()
         error = gradient_error(large(weights, repeated), small(weights, x), 1e-4)
+        start = time.perf_counter()
+        jax.block_until_ready(large(weights, repeated))
         ms = 1e3 * (time.perf_counter() - start)
         in_small_batches = step_ms({"": functools.partial(small, weights, x)})[""] * many / few
         yield {

@@ -1,7 +1,7 @@
 """The training step with noise after every gate, beside as many rows without noise.
 
-`default.mixed` and Qiskit Aer, where installed, are timed on a CPU for one row. Aer has no gradient,
-so its figure is that of the expectations alone, over as many trajectories.
+`default.mixed` and Qiskit Aer, where installed, are timed on a CPU for one row. Aer has no
+gradient, so its figure is that of the expectations alone, over as many trajectories.
 """
 
 import functools

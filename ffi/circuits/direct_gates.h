@@ -34,6 +34,15 @@ QDP_INLINE Complex<Real> Moved(const Exchange<Real>& exchange, Complex<Real> val
   return {exchange(value.re), exchange(value.im)};
 }
 
+// Keeps a pair in registers, where the compiler would load it again for each use.
+template <typename Real>
+QDP_INLINE Complex<Real> Held(Complex<Real> value) {
+#ifdef __AVX512F__
+  asm("" : "+v"(value.re), "+v"(value.im));
+#endif
+  return value;
+}
+
 template <typename Real, bool kIsReal, bool kBackward>
 void RotatePairs(const DirectPass& pass, Words words, const Real* given, Block<Real> block,
                  Real factor, Real* sum) {
@@ -105,67 +114,99 @@ void Align(const DirectPass& pass, Real* matrix) {
   }
 }
 
-// The loops are unrolled if the matrix's side is `kSide`. For a larger one that is 0.
-template <typename Real, int kSide>
+// A small matrix has its side and its orbit as constants, which unroll the loops. Else they are 0.
+template <typename Real, int kSide, int kOrbit, bool kMovesLanes, bool kHasControls>
 void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<Real> block,
                  Real* gradient) {
   constexpr int kRoom = kSide ? kSide : 1 << kMostTargets;
-  const int side = kSide ? kSide : 1 << pass.targets, orbit = pass.orbit;
+  const int side = kSide ? kSide : 1 << pass.targets, orbit = kSide ? kOrbit : pass.orbit;
   Exchange<Real> exchanges[kRoom];
-  uint32_t vectors[kRoom], changes[kRoom], moves_lanes = 0;
+  uint32_t vectors[kRoom], changes[kRoom];
   for (int k = 0; k < side; ++k) {
     exchanges[k] = Exchange<Real>(pass.lanes[k]);
     vectors[k] = pass.vectors[k];
     changes[k] = pass.changes[k];
-    moves_lanes |= pass.lanes[k];
   }
-  const bool has_controls = pass.controls != pass.vector_controls;
   const Vector<Real> zero = {};
 
-  ForEachOrbit<Real>(pass, words, block.bits, [&](size_t j, uint32_t word, auto is_met) {
-    const auto moved = [&](Complex<Real> value, int k) __attribute__((always_inline)) {
-      return k && moves_lanes ? Moved(exchanges[k], value) : value;
+  ForEachOrbit<Real>(pass, words, block.bits, [&](size_t j, uint32_t word, auto is_met) QDP_ALWAYS {
+    const auto moved = [&](Complex<Real> value, int k) QDP_ALWAYS {
+      return kMovesLanes && k ? Moved(exchanges[k], value) : value;
     };
-    const auto first_entry = [&](int k) { return ((word ^ changes[k]) & (side - 1)) * side; };
-    Complex<Real> values[kRoom];
-    const auto load = [&](const Real* array) __attribute__((always_inline)) {
-      QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {
+    const auto row_of = [&](int out) QDP_ALWAYS {
+      return size_t{(word ^ changes[out]) & (side - 1)} * side * 2 * kLanes<Real>;
+    };
+    // Past the orbit, each value is one of its own with other lanes.
+    const auto complete = [&](Complex<Real>* values) QDP_ALWAYS {
+      QDP_UNROLL_SMALL for (int k = orbit; k < side; ++k) {
+        values[k] = moved(values[k & (orbit - 1)], k & -orbit);
+      }
+    };
+    const auto load = [&](const Real* array, Complex<Real>* values) QDP_ALWAYS {
+      QDP_UNROLL_SMALL for (int k = 0; k < orbit; ++k) {
         values[k] = moved(PairAt(array, j ^ vectors[k]), k);
       }
+      complete(values);
     };
-    const auto apply = [&](Real* array) __attribute__((always_inline)) {
-      load(array);
-      QDP_UNROLL_SMALL for (int out = 0; out < side; ++out) {
-        if (out == orbit) break;
-        // Four sums, so that none waits for another.
-        Complex<Real> by_real = {}, by_imaginary = {};
-        QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {
-          const Complex<Real> entry = PairAt(matrix, first_entry(out) + k), x = values[out ^ k];
-          by_real = {by_real.re + entry.re * x.re, by_real.im + entry.re * x.im};
-          by_imaginary = {by_imaginary.re - entry.im * x.im, by_imaginary.im + entry.im * x.re};
+    const auto apply = [&](const Complex<Real>* values, Complex<Real>* sums, Real* to) QDP_ALWAYS {
+      // The rows are the inner loop, so that no sum waits for its last term.
+      QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {
+        QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
+          const Complex<Real> entry = Held(PairAt(matrix + row_of(out), k)), x = values[out ^ k];
+          if (k == 0) {
+            sums[out] = Times(entry, x);
+          } else {
+            sums[out].re = sums[out].re + entry.re * x.re - entry.im * x.im;
+            sums[out].im = sums[out].im + entry.re * x.im + entry.im * x.re;
+          }
         }
-        Complex<Real> sum = {by_real.re + by_imaginary.re, by_real.im + by_imaginary.im};
-        if (has_controls) sum = {is_met ? sum.re : values[out].re, is_met ? sum.im : values[out].im};
-        SetPair(array, j ^ vectors[out], moved(sum, out));
+      }
+      QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
+        if (kHasControls) {
+          sums[out].re = is_met ? sums[out].re : values[out].re;
+          sums[out].im = is_met ? sums[out].im : values[out].im;
+        }
+        SetPair(to, j ^ vectors[out], moved(sums[out], out));
       }
     };
-    apply(block.state);
+
+    Complex<Real> given[kRoom], states[kRoom];
+    load(block.state, given);
+    apply(given, states, block.state);
+    if (!block.cotangent) return;
+    load(block.cotangent, given);
     if (gradient) {
-      load(block.state);
-      QDP_UNROLL_SMALL for (int out = 0; out < side; ++out) {
-        if (out == orbit) break;
-        Complex<Real> u = moved(PairAt(block.cotangent, j ^ vectors[out]), out);
-        if (has_controls) u = {is_met ? u.re : zero, is_met ? u.im : zero};
+      complete(states);
+      QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
+        Real* row = gradient + row_of(out);
+        Complex<Real> u = given[out];
+        if (kHasControls) u = {is_met ? u.re : zero, is_met ? u.im : zero};
         QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {
-          const size_t place = first_entry(out) + k;
-          const Complex<Real> sum = PairAt(gradient, place), x = values[out ^ k];
-          SetPair<Real>(gradient, place,
+          const Complex<Real> sum = PairAt(row, k), x = states[out ^ k];
+          SetPair<Real>(row, k,
                         {sum.re + u.re * x.re + u.im * x.im, sum.im + u.im * x.re - u.re * x.im});
         }
       }
     }
-    if (block.cotangent) apply(block.cotangent);
+    apply(given, states, block.cotangent);
   });
+}
+
+template <typename Real, int kSide, int kOrbit = kSide>
+void TransformSmall(const DirectPass& pass, Words words, const Real* matrix, Block<Real> block,
+                    Real* gradient) {
+  if constexpr (kOrbit > 1) {
+    if (pass.orbit < kOrbit) {
+      return TransformSmall<Real, kSide, kOrbit / 2>(pass, words, matrix, block, gradient);
+    }
+  }
+  if (pass.controls != pass.vector_controls) {
+    TransformAs<Real, kSide, kOrbit, true, true>(pass, words, matrix, block, gradient);
+  } else if (kOrbit < kSide || pass.lanes[1] || pass.lanes[kSide - 1]) {
+    TransformAs<Real, kSide, kOrbit, true, false>(pass, words, matrix, block, gradient);
+  } else {
+    TransformAs<Real, kSide, kSide, false, false>(pass, words, matrix, block, gradient);
+  }
 }
 
 template <typename Real>
@@ -175,11 +216,11 @@ void Transform(const DirectPass& pass, Words words, const Real* matrix, Block<Re
   Real* gradient = sums ? work : nullptr;
   if (gradient) __builtin_memset(gradient, 0, count * kBytes);
   if (pass.targets == 1) {
-    TransformAs<Real, 2>(pass, words, matrix, block, gradient);
+    TransformSmall<Real, 2>(pass, words, matrix, block, gradient);
   } else if (pass.targets == 2) {
-    TransformAs<Real, 4>(pass, words, matrix, block, gradient);
+    TransformSmall<Real, 4>(pass, words, matrix, block, gradient);
   } else {
-    TransformAs<Real, 0>(pass, words, matrix, block, gradient);
+    TransformAs<Real, 0, 0, true, true>(pass, words, matrix, block, gradient);
   }
   if (!gradient) return;
   Align(pass, gradient);

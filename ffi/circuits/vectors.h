@@ -14,7 +14,8 @@
 #include <arm_neon.h>
 #endif
 
-#define QDP_INLINE inline __attribute__((always_inline))
+#define QDP_ALWAYS __attribute__((always_inline))
+#define QDP_INLINE inline QDP_ALWAYS
 #define QDP_UNROLL _Pragma("GCC unroll 16")
 #define QDP_UNROLL_SMALL _Pragma("GCC unroll 4")
 

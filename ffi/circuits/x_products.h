@@ -57,19 +57,19 @@ void RotateVectors(const XPass& pass, const Real* given, Block<Real> block, Real
   }
   Vector<Real> gradients[kTerms] = {};
 
-  const auto rotate_half = [&](auto half, size_t first) __attribute__((always_inline)) {
-    const auto at = [&](Real * array, int k) __attribute__((always_inline)) {
+  const auto rotate_half = [&](auto half, size_t first) QDP_ALWAYS {
+    const auto at = [&](Real * array, int k) QDP_ALWAYS {
       return reinterpret_cast<Vector<Real>*>(reinterpret_cast<char*>(array) + (first ^ offsets[k]));
     };
-    const auto moved = [&](Vector<Real> values, int k) __attribute__((always_inline)) {
+    const auto moved = [&](Vector<Real> values, int k) QDP_ALWAYS {
       return kMovesLanes && k ? exchanges[k](values) : values;
     };
     Vector<Real> values[kCount];
-    const auto load = [&](Real * array) __attribute__((always_inline)) {
+    const auto load = [&](Real * array) QDP_ALWAYS {
       Forget(first);
       QDP_UNROLL for (int k = 0; k < kCount; ++k) values[k] = moved(*at(array, k), k);
     };
-    const auto turn_and_store = [&](Real * array) __attribute__((always_inline)) {
+    const auto turn_and_store = [&](Real * array) QDP_ALWAYS {
       TurnAll<Real, kTerms, kFactored, half>(phasors, values);
       Forget(first);
       QDP_UNROLL for (int k = 0; k < kCount; ++k) { *at(array, k) = moved(values[k], k); }
@@ -116,10 +116,10 @@ void RotateLanes(const XPass& pass, const Real* given, Block<Real> block, Real f
     exchanges[term] = Exchange<Real>(pass.lanes[term]);
   }
   Vector<Real> gradients[kTerms] = {};
-  const auto partner = [&](Complex<Real> value, int term) __attribute__((always_inline)) {
+  const auto partner = [&](Complex<Real> value, int term) QDP_ALWAYS {
     return Complex<Real>{exchanges[term](value.re), exchanges[term](value.im)};
   };
-  const auto turned = [&](Complex<Real> value, int term) __attribute__((always_inline)) {
+  const auto turned = [&](Complex<Real> value, int term) QDP_ALWAYS {
     Complex<Real> other = partner(value, term);
     Turn<Real, kFactored>(phasors[term], value.re, other.im);
     Turn<Real, kFactored>(phasors[term], other.re, value.im);

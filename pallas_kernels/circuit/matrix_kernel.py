@@ -55,7 +55,7 @@ class _Plan(NamedTuple):
     height_bits: int
     sheet_bits: int
     program_bits: int
-    count: int
+    matrices: int
     differ_by_row: bool
 
 
@@ -130,7 +130,7 @@ def _kernel(
     row, width = program >> plan.program_bits, 2 << plan.bits
     down, across = positions(width, 0), positions(width, 1)
     entries = down * width + across if cotangents is None else across * width + down
-    place = row * plan.count + number if plan.differ_by_row else number
+    place = row * plan.matrices + number if plan.differ_by_row else number
     matrix = hadamard.halves(load(matrices, place, entries) * _MATRIX_GAIN)
     first_sheet = (program & ((1 << plan.program_bits) - 1)) << plan.sheet_bits
 

@@ -1,7 +1,7 @@
 """What a readout does with a batch of rows: it makes their states and reads them.
 
-A job's operands are those of `Evolve`, or else the states. Then come the draws, if it is random, and
-last any weights.
+A job's operands are those of `Evolve`, or else the states. Then come the draws, if it is random,
+and last any weights.
 """
 
 import abc
@@ -94,7 +94,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class NoisyJob(Job):
-    """Each row has `trajectories`, of which `at_once` go through together. They share the `shots`."""
+    """Each row has `trajectories`, which share its `shots`, and go `at_once` at a time."""
 
     trajectories: int
     at_once: int
@@ -121,7 +121,7 @@ class NoisyJob(Job):
         if len(firsts) == 1:
             return self._round(operands, firsts[0])
 
-        def add(total: jax.Array, first: jax.Array) -> tuple[jax.Array, None]:
+        def add(total: jax.Array, first: Any) -> tuple[jax.Array, None]:
             return total + jax.checkpoint(self._round)(operands, first), None
 
         width, dtype = self.result()
@@ -176,7 +176,7 @@ class _DrawsOfTrajectories(RowOp):
 
 @dataclasses.dataclass(frozen=True)
 class _NoisyAngles(RowOp):
-    """From the own and the shared angles, and `count` draws a row, to as many rows of own angles."""
+    """From own and shared angles, and `count` draws a row, to as many sets of own angles."""
 
     recipe: Recipe
     count: int

@@ -28,7 +28,7 @@ def as_matrix(matrix: Any, wire_count: int) -> Any:
     checks.numeric(array.dtype)
     if array.shape[-2:] != (side, side):
         raise ValueError(
-            f"On {wire_count} wires a matrix must be (..., {side}, {side}), got shape {array.shape}."
+            f"For these wires a matrix must be (..., {side}, {side}), got shape {array.shape}."
         )
     is_wide = checks.is_wide(array.dtype) and jnp.issubdtype(array.dtype, jnp.inexact)
     dtype = np.complex128 if is_wide else np.complex64

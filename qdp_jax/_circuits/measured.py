@@ -144,7 +144,8 @@ def measured(
         shared = (*shared, len(operands))
         operands.append(weights)
 
-    op = _Measured(job, *(max(size // job.row_bytes, 1) for size in budget), shared)
+    whole_rows, chunk_rows = (max(size // job.row_bytes, 1) for size in budget)
+    op = _Measured(job, whole_rows, chunk_rows, shared)
     # Under `vmap` or `jit` the batch may yet grow.
     if rows > op.whole_rows or contents.is_staged:
         return op(*varying_alike(*map(jnp.asarray, operands)))

@@ -75,7 +75,7 @@ def is_one(observables: Any) -> bool:
     """Whether this is no list of observables, although it may be iterable."""
     if isinstance(observables, str | Mapping) or not isinstance(observables, Iterable):
         return True
-    return _library_of(observables) is not None and type(observables).__name__ != "PauliList"
+    return _library_of(observables) is not None
 
 
 def _library_of(observable: Any) -> str | None:
@@ -112,7 +112,8 @@ def _weight(text: Any, value: Any) -> Any:
             if not array.shape and _is_real(array.dtype) and np.isfinite(array):
                 return float(array)
     raise ValueError(
-        f"The weight of {str(text)[:80]!r} must be a real number and finite, got {reprlib.repr(value)}."
+        f"The weight of {str(text)[:80]!r} must be a real number and finite, got "
+        f"{reprlib.repr(value)}."
     )
 
 

@@ -19,7 +19,7 @@ from qdp_jax._core.primitive import RowOp
 
 
 class _Settings(NamedTuple):
-    """Each setting's basis, and its products' bits, padded. `places` finds each product in those."""
+    """Each setting's basis, and its products' padded bits, in which `places` finds each one."""
 
     bases: list[Pauli]
     supports: np.ndarray
@@ -28,7 +28,7 @@ class _Settings(NamedTuple):
 
 @functools.lru_cache(32)
 def _settings(paulis: tuple[Pauli, ...]) -> _Settings:
-    """Each product joins the first setting that measures its wires in its own bases, or not at all."""
+    """Each product joins the first setting that has no other basis on any of its wires."""
     bases: list[Pauli] = []
     members: list[list[int]] = []
     for number, pauli in enumerate(paulis):

@@ -113,8 +113,8 @@ class Contents:
         qubits = self.options.qubits
         if self.is_noisy:
             raise ValueError(
-                "A noisy circuit has no one state. Pass it to a readout such as `expectation`, with "
-                "a `key` and `trajectories` or `shots`."
+                "A noisy circuit has no one state. Pass it to a readout such as `expectation`, "
+                "with a `key` and `trajectories` or `shots`."
             )
         if qubits > checks.MAX_QUBITS_PER_DEVICE:
             raise ValueError(

@@ -68,7 +68,7 @@ def device_obstacle(device: jax.Device) -> str | None:
 
 @functools.cache
 def import_pallas() -> None:
-    """Pallas adds settings to the key of JAX's caches, so all compiled before its import is lost."""
+    """Its import adds settings to the key of JAX's caches, so all compiled earlier is lost."""
     with contextlib.suppress(ImportError):
         importlib.import_module("jax.experimental.pallas.fuser")
 

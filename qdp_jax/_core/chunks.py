@@ -44,7 +44,7 @@ class Chunks(NamedTuple):
 def filled(blank: jax.Array, corners: Any, block: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """A matrix with `block(corner)` at each corner. A backward pass makes each block again."""
 
-    def write(matrix: jax.Array, corner: jax.Array) -> tuple[jax.Array, None]:
+    def write(matrix: jax.Array, corner: Any) -> tuple[jax.Array, None]:
         values = jax.checkpoint(block)(corner)
         return jax.lax.dynamic_update_slice(matrix, values, tuple(corner)), None
 

@@ -38,12 +38,13 @@ def _is_direct(function: Function, arrays: Sequence[Any]) -> bool:
 
 def run_and_save(
     function: Function, arrays: Sequence[Any], wanted: tuple[int, ...], conjugates: bool
-) -> tuple[Sequence[jax.Array], Saved | None]:
+) -> tuple[Sequence[Any], Saved | None]:
     """The results, and the backward pass from what they were made of, unless that is too large."""
     is_on_host = all(isinstance(x, np.ndarray) for x in arrays)
-    if is_on_host and hasattr(function, "shortcut") and devices.is_host(devices.default_device()):
-        if found := function.shortcut(arrays, wanted):
-            return found
+    shortcut = getattr(function, "shortcut", None)
+    is_on_host = is_on_host and devices.is_host(devices.default_device())
+    if shortcut and is_on_host and (found := shortcut(arrays, wanted)):
+        return found
     if not wanted:
         return run(function, *arrays), None
     if _is_direct(function, arrays):
@@ -93,7 +94,7 @@ def _passes(
     function: Function, kinds: Any, wanted: tuple[int, ...], conjugates: bool, _x64: bool
 ) -> _Passes | None:
     """The compiled passes, which exchange a flat list. None if that takes much of the memory."""
-    structures = []
+    structures: list[Any] = []
 
     def forward(*arrays: jax.Array) -> Any:
         results, saved = _forward(function, wanted, *arrays)

@@ -71,13 +71,14 @@ def as_array(data: Any) -> Any:
     forking.refuse_child()
     if isinstance(data, jax.Array):
         return data
+    if is_torch(data):
+        share_gpu_memory()
+        return _from_torch(data, sys.modules["torch"])
     if _is_table(data):
         return tables_in.as_named(data).array
     if not is_tensor(data):
         return _from_host(data)
     share_gpu_memory()
-    if is_torch(data):
-        return _from_torch(data, sys.modules["torch"])
     if isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _from_cupy(data)
     return _from_producer(data)

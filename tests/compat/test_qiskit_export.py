@@ -9,8 +9,7 @@ import pytest
 
 import qdp_jax
 from qdp_jax import Circuit
-from qdp_jax._circuits.calls import Run
-from qdp_jax._circuits.gates import GATES, Gate
+from qdp_jax._circuits.gates import GATES
 from qdp_jax.compat import pennylane
 from qdp_jax.compat import qiskit as compat
 from qdp_jax.compat.qiskit import from_circuit, to_circuit
@@ -151,14 +150,12 @@ def test_encodings_become_few_gates_at_any_width():
     assert [wide.find_bit(each.qubits[0]).index for each in wide] == [0, 60]
 
 
-def noisy():
-    return Circuit(1)._followed_by(Run((Gate("pauli_channel", ((0,),)),), ()), ())
-
-
 @pytest.mark.parametrize(
     ("source", "options", "error", "message"),
     [
-        (noisy(), {}, ValueError, "noisy circuit cannot be exported"),
+        (Circuit(1).pauli_channel({"X0": 0.1}), {}, ValueError, "noisy circuit cannot be exported"),
+        (Circuit(1).h().with_noise(one_qubit=0.1), {}, ValueError, "noisy circuit cannot"),
+        (Circuit(1).h().with_noise(readout=0.1), {}, ValueError, "noisy circuit cannot"),
         (Circuit(1).rx([0, np.nan], 0), {}, qdp_jax.InvalidRowError, "Row 1.*`rx`"),
         (Circuit(1, initial=[1, 1]), {}, qdp_jax.InvalidRowError, "norm 1"),
         (Circuit(1), {"encoding": "angle"}, ValueError, "no `encoding`"),
@@ -187,7 +184,11 @@ def test_a_notebook_draws_the_first_row(monkeypatch):
     drawing = circuit._repr_html_()
     assert "The first of 2 rows" in drawing
     assert "Ry(0.25)" in drawing
-    for undrawn in noisy(), Circuit(1).rx(np.zeros(0), 0), Circuit(4096).h():
+    for undrawn in (
+        Circuit(1).h().with_noise(one_qubit=0.1),
+        Circuit(1).rx(np.zeros(0), 0),
+        Circuit(4096).h(),
+    ):
         assert undrawn._repr_html_() is None
     monkeypatch.setitem(sys.modules, "qdp_jax.compat._qiskit.drawing", None)
     assert circuit._repr_html_() is None

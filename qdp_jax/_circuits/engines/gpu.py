@@ -1,7 +1,7 @@
 """The engine for GPUs: packs a schedule into the tables that the Pallas kernels read.
 
-Under `jit` the tables are fitted to the circuit. Outside it they are operands of one shape, and each
-launch is a program of its own, so that a new circuit compiles nothing.
+Under `jit` the tables are fitted to the circuit. Outside it they are operands of one shape, and
+each launch is a program of its own, so that a new circuit compiles nothing.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class GpuEngine(Engine):
             states = jax.lax.empty(shape, dtype)
         else:
             states = diagonal_steps.start(schedule, inputs, dtype)
-        if is_eager and states is inputs.initial:
+        if is_eager and any(states is x for x in inputs):
             states = jnp.copy(states)
 
         def launch(tiles: Sequence[int], tables: Sequence[Any], states: jax.Array) -> jax.Array:

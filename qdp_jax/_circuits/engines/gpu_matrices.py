@@ -83,6 +83,8 @@ def undo(
         return pair, shares.sum(1)
 
     numbers = jnp.arange(len(loop.table), dtype=np.int32)
-    pair, gradients = jax.lax.scan(one, pair, numbers, reverse=True, unroll=len(numbers) <= _MOST_UNROLLED)
+    pair, gradients = jax.lax.scan(
+        one, pair, numbers, reverse=True, unroll=len(numbers) <= _MOST_UNROLLED
+    )
     of_angles = pull_back(gradients.swapaxes(0, 1).reshape(matrices.shape))
     return pair, diagonal_steps.added_totals(totals, *of_angles)

@@ -140,7 +140,9 @@ def matrices_of(
 
     parts = look_up(entries.columns), look_up(entries.columns + 1) * entries.signs[None]
     factors = jnp.where((entries.columns == _ONE)[None], 1, jax.lax.complex(*parts))
-    identity = np.expand_dims(np.eye(factors.shape[-1], dtype=dtype), tuple(range(factors.ndim - 2)))
+    identity = np.expand_dims(
+        np.eye(factors.shape[-1], dtype=dtype), tuple(range(factors.ndim - 2))
+    )
     factors = jnp.where(jnp.isfinite(factors).all((-2, -1), keepdims=True), factors, identity)
     while (count := factors.shape[-3]) > 1:
         earlier, later = factors[..., : count - 1 : 2, :, :], factors[..., 1::2, :, :]

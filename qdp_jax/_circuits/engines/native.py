@@ -84,7 +84,7 @@ class NativeEngine(Engine):
 class NativeExpectations:
     """Expectations of a circuit from |0⟩, and their gradient in the angles, by one call each way.
 
-    Outside `jit`, JAX takes longer to differentiate two operations than a small circuit takes to run.
+    Outside `jit`, JAX takes longer to differentiate two operations than to run a small circuit.
     """
 
     def __init__(self, schedule: Schedule, paulis: Sequence[Pauli], dtype: np.dtype) -> None:

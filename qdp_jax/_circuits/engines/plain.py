@@ -116,7 +116,7 @@ class PlainEngine(Engine):
 
 
 class _Chunk(NamedTuple):
-    """What the loop takes at once: a transform or none, then some of one step's terms or a block."""
+    """What the loop takes at once: perhaps a transform, then some of a step's terms or a block."""
 
     transforms: Any
     has_own_angles: Any

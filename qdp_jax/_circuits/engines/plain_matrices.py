@@ -50,4 +50,4 @@ def _multiplied(places: Places, matrices: jax.Array, states: jax.Array) -> jax.A
 def _spanned(numbers: jax.Array | np.ndarray, images: jax.Array) -> jax.Array:
     """For each number, the XOR of the images of its set bits."""
     is_set = numbers[:, None] >> np.arange(len(images), dtype=np.int32)[None] & 1 == 1
-    return jnp.bitwise_xor.reduce(jnp.where(is_set, images[None], 0), 1)
+    return jnp.bitwise_xor.reduce(jnp.where(is_set, images[None], 0), axis=1)

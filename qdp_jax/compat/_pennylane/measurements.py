@@ -24,8 +24,8 @@ def renumbered(measurement: Any, numbers: Numbers) -> Any:
 
 def unsupported_with_noise(measurement: Any) -> Exception:
     return qml.exceptions.DeviceError(
-        f"{measurement} is not supported with noise on qdp_jax.qubit, which then measures only wires "
-        "and sums of Pauli products. Use default.mixed."
+        f"{measurement} is not supported with noise on qdp_jax.qubit, which then measures only "
+        "wires and sums of Pauli products. Use default.mixed."
     )
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pennylane as qml
 
-from qdp_jax.compat._pennylane import parameters
+from qdp_jax.compat._pennylane import jax_support, parameters
 
 # An imaginary part this much smaller than the largest weight is taken for a rounding error.
 _TOLERANCE = 1e-6
@@ -42,6 +42,7 @@ def nan_unless_hermitian(sentence: Any, values: Any) -> Any:
 
 
 def pauli_terms(observable: Any) -> list[tuple[str, Any]]:
+    jax_support.restore()
     sentence = getattr(observable, "pauli_rep", None)
     if sentence is None:
         raise ValueError(

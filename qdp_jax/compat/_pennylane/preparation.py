@@ -82,8 +82,8 @@ def _require_room(tape: Any, deferred: Any) -> None:
     if qubits > checks.MAX_QUBITS_PER_DEVICE or is_short:
         measured = [op.wires[0] for op in tape.operations if isinstance(op, qml.ops.MidMeasure)]
         raise DeviceError(
-            f"{NAME} defers mid-circuit measurements, and each on a wire that is used again takes a "
-            f"wire of its own. The {len(measured)} measurements of the wires "
+            f"{NAME} defers mid-circuit measurements, and each on a wire that is used again takes "
+            f"a wire of its own. The {len(measured)} measurements of the wires "
             f"{list(dict.fromkeys(measured))} make {qubits} wires, whose state does not fit. Use "
             'default.qubit with mcm_method="one-shot".'
         )

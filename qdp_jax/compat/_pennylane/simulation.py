@@ -85,7 +85,7 @@ class Readouts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
-    """Takes the rows' own angles, the shared ones, and an array for each other stage and readout."""
+    """Takes own and shared angles, and then the arrays of the other stages and the readouts."""
 
     qubits: int
     dtype: np.dtype
@@ -157,7 +157,7 @@ class Simulation:
                 source = self._multiplied(stage, next(others).astype(self.dtype), _state(source))
             else:
                 initial = None if source is None else _state(source)
-                batch = max((np.shape(x)[:-1] for x in (*angles, initial)), key=len)
+                batch = max((x.shape[:-1] for x in (*angles, initial) if x is not None), key=len)
                 source = JoinedContents(
                     options, stage.gates, angles, initial, batch, stage.first_columns
                 )

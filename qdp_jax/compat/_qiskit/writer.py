@@ -31,7 +31,7 @@ _FLIP = np.array([[0, 1], [1, 0]])
 
 def batch_of(source: Circuit) -> tuple[int, ...]:
     """The batch shape of a circuit that can be exported."""
-    if any(gate.name == "pauli_channel" for gate in source._run().gates):
+    if source._contents().is_noisy:
         raise ValueError("A noisy circuit cannot be exported. Export the one without the noise.")
     return source._contents().batch
 
