@@ -41,3 +41,11 @@ def test_kernel_svm(tmp_path):
     angle, zz = accuracies("kernel_svm.py", ["matplotlib"], *flags)
     assert min(angle, zz) > 0.8
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_noisy_classifier(tmp_path):
+    needs, plot = ["optax", "matplotlib", "qiskit"], tmp_path / "plot.png"
+    clean, noisy, _, retrained = accuracies("noisy_classifier.py", needs, "--plot", plot)
+    assert clean > noisy > 0.8
+    assert retrained > 0.8
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -88,20 +88,27 @@ class NativeExpectations:
     """
 
     def __init__(self, schedule: Schedule, paulis: Sequence[Pauli], dtype: np.dtype) -> None:
-        self._schedule, self._dtype, self._masks = schedule, dtype, np.array(paulis, np.int32)
+        self._schedule, self._dtype, self._count = schedule, dtype, len(paulis)
+        # Identities pad the products to a few sizes, and cost next to nothing.
+        self._masks = np.zeros((max(1 << (len(paulis) - 1).bit_length(), 8), 2), np.int32)
+        self._masks[: len(paulis)] = paulis
         self._packed = functools.cache(
             lambda wanted: NativeEngine()._packed(schedule, schedule.sources, np.nan, wanted, True)
         )
 
-    def forward(self, own: np.ndarray, shared: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    def forward(self, own: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, jax.Array]:
         """The expectations, and the states."""
         static = self._schedule.qubits, self._dtype
-        return programs.run(_measured, static, self._packed(_NOTHING), self._masks, own, shared)
+        arrays = self._packed(_NOTHING), self._masks, own, shared
+        values, states = programs.run(_measured, static, *arrays)
+        return np.asarray(values)[..., : self._count].copy(), states
 
     def backward(
         self, own: np.ndarray, shared: np.ndarray, wanted: Wanted, states: jax.Array, weights: Any
     ) -> Cotangents:
-        arrays = self._packed(wanted), self._masks, own, shared, states, weights
+        padded = np.zeros((*own.shape[:-1], len(self._masks)), own.dtype)
+        padded[..., : self._count] = weights
+        arrays = self._packed(wanted), self._masks, own, shared, states, padded
         return programs.run(_pull_back_measured, (wanted,), *arrays)
 
 
@@ -121,7 +128,7 @@ def _pull_back_measured(
     states: jax.Array,
     weights: jax.Array,
 ) -> Cotangents:
-    cotangents = _pull_back_expectations(masks, states, weights.astype(own.dtype))
+    cotangents = _pull_back_expectations(masks, states, weights)
     return _pull_back(wanted, packed, own, shared, states, cotangents)
 
 

@@ -19,6 +19,7 @@ import pennylane as qml
 
 from qdp_jax._circuits import columns, matrices
 from qdp_jax._circuits.angles import as_real
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat._pennylane import parameters
 from qdp_jax.compat._translation import angles
 
@@ -117,7 +118,7 @@ class Gathering:
         if kind.form is Form.GENERATOR:
             stacked = _special_unitaries(stacked)
         if kind.form is not Form.ANGLES:
-            stacked = qml.math.stack([qml.math.real(stacked), qml.math.imag(stacked)], axis=-1)
+            stacked = _real_and_imaginary(stacked)
         flat = stacked.reshape((*kind.batch, kind.width * len(values)))
         flat = _as_angles(flat, self._real)
         return flat / kind.divisor if kind.divisor != 1 else flat
@@ -169,6 +170,14 @@ def _special_unitaries(generators: Any) -> Any:
     # Given a batch, PennyLane would trace an exponential for each row.
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         return jax.vmap(function)(rows)
+
+
+def _real_and_imaginary(values: Any) -> Any:
+    if tensors_in.is_torch(values) and values.is_complex():
+        import torch
+
+        return torch.view_as_real(values.resolve_conj())
+    return qml.math.stack([qml.math.real(values), qml.math.imag(values)], axis=-1)
 
 
 def _as_angles(values: Any, real: np.dtype) -> Any:

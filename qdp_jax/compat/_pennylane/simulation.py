@@ -113,7 +113,7 @@ class Simulation:
             return None
         native = _native_expectations(self)
         values, states = native.forward(*arrays)
-        results = [np.array(values)] if readouts.words else []
+        results = [values] if readouts.words else []
         results += [_marginal(np.asarray(states), wires) for wires in readouts.marginals]
         if readouts.state:
             results.append(np.array(states))
