@@ -24,6 +24,7 @@ nav:
   - Guides:
       - Encodings: encodings.md
       - Circuits and readout: circuits.md
+      - Shots and noise: noise.md
       - The CPU engine: cpu.md
       - Kernel matrices: fidelity.md
       - Data and loading: data.md

@@ -59,6 +59,16 @@ def test_a_matrix_that_is_not_unitary_still_has_its_gradient(x64):
     agree(*(jax.grad(node)(uniform(2, 2)) for node in both(circuit)))
 
 
+def test_a_trained_matrix_under_torch_func():
+    torch = peer("torch")
+
+    def circuit(angle):
+        qml.QubitUnitary(qml.RY.compute_matrix(angle), 0)
+        return qml.expval(qml.Z(0))
+
+    agree(torch.func.grad(ours(circuit))(torch.tensor(0.4)).item(), -np.sin(0.4), 1e-6)
+
+
 @pytest.mark.parametrize("framework", ["autograd", "torch"])
 def test_a_new_circuit_compiles_nothing(framework, caplog):
     def check(seed):

@@ -6,6 +6,7 @@ import numpy as np
 import pennylane as qml
 
 from qdp_jax._circuits.gates import GATES
+from qdp_jax._interop import tensors_in
 from qdp_jax.compat._pennylane import exponentials, parameters
 
 # Decomposing these goes through angles that are inexact, and have no derivative in places.
@@ -68,6 +69,12 @@ def is_unitary(op: Any, values: Any, real: np.dtype) -> bool:
     """Whether the operation's matrix is, to rounding. Under `jit` its class has to say so."""
     if isinstance(op, qml.Projector):
         return False
+    if tensors_in.is_torch(values):
+        from qdp_jax._interop import torch_batching
+
+        if torch_batching.is_transforming():
+            # Its values cannot be read.
+            return False
     if (known := parameters.known_value(values)) is None:
         return isinstance(op, (*GIVEN, qml.ops.Evolution)) or type(op) in _PLAIN_GATES
     errors = known @ known.conj().mT - np.eye(known.shape[-1])
