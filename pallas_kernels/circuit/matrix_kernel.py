@@ -24,7 +24,7 @@ from qdp_jax.pallas_kernels.backend.target import Target
 _OFFSET, _SIDE, _GROUPS, _FIRST_IMAGE = range(4)
 _SHEET_BYTES = 16 << 10
 # A program stores one gradient for this many sheets.
-_MOST_SHEETS = 4
+_MOST_SHEETS = 8
 _WARPS = 4
 # A warp loads four groups side by side, so it uses whole sectors whichever bits the matrix has.
 _NEAR_BITS = 2

@@ -19,6 +19,8 @@ from qdp_jax.pallas_kernels.circuit import matrix_kernel
 _MOST_SHARED_BLOCKS = 256
 # A turn of a loop takes a GPU half as long as a small batch takes to multiply.
 _MOST_UNROLLED = 16
+# Up to this much of the gradients is kept until a loop ends, and then summed by one launch.
+_MOST_UNSUMMED_BYTES = 16 << 20
 
 
 class Loop(NamedTuple):
@@ -80,11 +82,12 @@ def undo(
     def one(pair: Any, number: jax.Array) -> Any:
         pair, shares = matrix_kernel.multiply(number, loop.table, matrices, pair, target)
         assert shares is not None
-        return pair, shares.sum(1)
+        is_small = len(loop.table) * shares.nbytes <= _MOST_UNSUMMED_BYTES
+        return pair, shares if is_small else shares.sum(1, keepdims=True)
 
     numbers = jnp.arange(len(loop.table), dtype=np.int32)
     pair, gradients = jax.lax.scan(
         one, pair, numbers, reverse=True, unroll=len(numbers) <= _MOST_UNROLLED
     )
-    of_angles = pull_back(gradients.swapaxes(0, 1).reshape(matrices.shape))
+    of_angles = pull_back(gradients.sum(2).swapaxes(0, 1).reshape(matrices.shape))
     return pair, diagonal_steps.added_totals(totals, *of_angles)

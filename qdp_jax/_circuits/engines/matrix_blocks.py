@@ -146,7 +146,7 @@ def matrices_of(
     factors = jnp.where(jnp.isfinite(factors).all((-2, -1), keepdims=True), factors, identity)
     while (count := factors.shape[-3]) > 1:
         earlier, later = factors[..., : count - 1 : 2, :, :], factors[..., 1::2, :, :]
-        products = jnp.matmul(later, earlier, precision="highest")
+        products = (later[..., None] * earlier[..., None, :, :]).sum(-2)
         factors = jnp.concatenate([products, factors[..., count - count % 2 :, :, :]], -3)
     return factors.squeeze(-3)
 
