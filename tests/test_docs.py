@@ -49,7 +49,7 @@ def test_the_demo():
 
 
 def test_the_benchmarks_run(tmp_path):
-    suites = ["encoders", "gradients", "small_batches", "fidelity"]
+    suites = ["encoders", "gradients", "small_batches", "fidelity", "any_gate", "noise"]
     command = [sys.executable, "-m", "benchmarks", *suites, "--quick", "--out", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     for suite in suites:

@@ -34,6 +34,11 @@ QDP_INLINE Complex<Real> Moved(const Exchange<Real>& exchange, Complex<Real> val
   return {exchange(value.re), exchange(value.im)};
 }
 
+template <typename T>
+QDP_INLINE T* Advanced(T* array, size_t bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(array) + bytes);
+}
+
 // Keeps a pair in registers, where the compiler would load it again for each use.
 template <typename Real>
 QDP_INLINE Complex<Real> Held(Complex<Real> value) {
@@ -121,11 +126,13 @@ void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<
   constexpr int kRoom = kSide ? kSide : 1 << kMostTargets;
   const int side = kSide ? kSide : 1 << pass.targets, orbit = kSide ? kOrbit : pass.orbit;
   Exchange<Real> exchanges[kRoom];
-  uint32_t vectors[kRoom], changes[kRoom];
+  // In bytes, so that an address takes one XOR.
+  constexpr size_t kPairBytes = 2 * kBytes;
+  size_t vectors[kRoom], changes[kRoom];
   for (int k = 0; k < side; ++k) {
     exchanges[k] = Exchange<Real>(pass.lanes[k]);
-    vectors[k] = pass.vectors[k];
-    changes[k] = pass.changes[k];
+    vectors[k] = pass.vectors[k] * kPairBytes;
+    changes[k] = pass.changes[k] * side * kPairBytes;
   }
   const Vector<Real> zero = {};
 
@@ -133,8 +140,11 @@ void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<
     const auto moved = [&](Complex<Real> value, int k) QDP_ALWAYS {
       return kMovesLanes && k ? Moved(exchanges[k], value) : value;
     };
-    const auto row_of = [&](int out) QDP_ALWAYS {
-      return size_t{(word ^ changes[out]) & (side - 1)} * side * 2 * kLanes<Real>;
+    size_t first = j * kPairBytes, first_row = (word & (side - 1)) * side * kPairBytes;
+    const auto at = [&](Real* array, int k)
+                        QDP_ALWAYS { return Advanced(array, k ? first ^ vectors[k] : first); };
+    const auto row_of = [&](auto* array, int k) QDP_ALWAYS {
+      return Advanced(array, k ? first_row ^ changes[k] : first_row);
     };
     // Past the orbit, each value is one of its own with other lanes.
     const auto complete = [&](Complex<Real>* values) QDP_ALWAYS {
@@ -142,17 +152,19 @@ void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<
         values[k] = moved(values[k & (orbit - 1)], k & -orbit);
       }
     };
-    const auto load = [&](const Real* array, Complex<Real>* values) QDP_ALWAYS {
+    const auto load = [&](Real* array, Complex<Real>* values) QDP_ALWAYS {
+      Forget(first);
       QDP_UNROLL_SMALL for (int k = 0; k < orbit; ++k) {
-        values[k] = moved(PairAt(array, j ^ vectors[k]), k);
+        values[k] = moved(PairAt(at(array, k), 0), k);
       }
       complete(values);
     };
     const auto apply = [&](const Complex<Real>* values, Complex<Real>* sums, Real* to) QDP_ALWAYS {
+      Forget(first_row);
       // The rows are the inner loop, so that no sum waits for its last term.
       QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {
         QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
-          const Complex<Real> entry = Held(PairAt(matrix + row_of(out), k)), x = values[out ^ k];
+          const Complex<Real> entry = Held(PairAt(row_of(matrix, out), k)), x = values[out ^ k];
           if (k == 0) {
             sums[out] = Times(entry, x);
           } else {
@@ -161,12 +173,13 @@ void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<
           }
         }
       }
+      Forget(first);
       QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
         if (kHasControls) {
           sums[out].re = is_met ? sums[out].re : values[out].re;
           sums[out].im = is_met ? sums[out].im : values[out].im;
         }
-        SetPair(to, j ^ vectors[out], moved(sums[out], out));
+        SetPair(at(to, out), 0, moved(sums[out], out));
       }
     };
 
@@ -177,8 +190,9 @@ void TransformAs(const DirectPass& pass, Words words, const Real* matrix, Block<
     load(block.cotangent, given);
     if (gradient) {
       complete(states);
+      Forget(first_row);
       QDP_UNROLL_SMALL for (int out = 0; out < orbit; ++out) {
-        Real* row = gradient + row_of(out);
+        Real* row = row_of(gradient, out);
         Complex<Real> u = given[out];
         if (kHasControls) u = {is_met ? u.re : zero, is_met ? u.im : zero};
         QDP_UNROLL_SMALL for (int k = 0; k < side; ++k) {

@@ -87,9 +87,7 @@ void StoreRows(const Real* block, int count, int64_t reals, Real real_factor, Re
       square[k] = Vectors(block)[first + k] * (k % 2 ? imag_factor : real_factor);
     }
     Transpose<Real>(square);
-    QDP_UNROLL for (int k = 0; k < kCount; ++k) {
-      *Vectors(rows + k * reals + first) = square[k];
-    }
+    QDP_UNROLL for (int k = 0; k < kCount; ++k) { *Vectors(rows + k * reals + first) = square[k]; }
   }
 }
 

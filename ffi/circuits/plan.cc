@@ -38,7 +38,8 @@ void Take(std::vector<T>& items, std::vector<T>& taken, Predicate is_taken) {
 
 // `block` contains the gate's flips.
 DirectPass PassFor(const DirectGate& gate, const Span& block, int lane_bits) {
-  // Adding flips to each other leaves some that lead to distinct vectors, and some that stay in one.
+  // Adding flips to each other leaves some that lead to distinct vectors, and some that stay in
+  // one.
   uint32_t flips[kMostTargets];
   int leaving = 0, staying = gate.targets;
   for (int target = 0; target < gate.targets; ++target) {

@@ -51,6 +51,9 @@ QDP_INLINE const Vector<T>* Vectors(const T* values) {
   return reinterpret_cast<const Vector<T>*>(values);
 }
 
+// Makes the compiler work addresses out again, where it would keep them all and run out of room.
+QDP_INLINE void Forget(size_t& value) { asm volatile("" : "+r"(value)); }
+
 constexpr bool IsOdd(uint32_t bits) { return __builtin_parity(bits); }
 
 // The lanes `kIndex` of two vectors laid end to end.

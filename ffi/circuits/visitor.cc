@@ -201,7 +201,8 @@ class Visitor {
       kernels_.rotate(pass.x, phasors_of(tables[0]), space.block, pass.gradient_factor, sums);
       return;
     }
-    if (pass.kind != PassKind::kZs) return RunDirect(space, pass, base, phasors_of(tables[0]), sums);
+    if (pass.kind != PassKind::kZs)
+      return RunDirect(space, pass, base, phasors_of(tables[0]), sums);
     // The first sweep takes the moments, which no phase changes.
     Real* moments = pass.products ? space.moments : nullptr;
     int first = 0;

@@ -13,9 +13,6 @@ namespace {
 // At most half of the registers hold values. A backward pass needs more for its gradients.
 constexpr int kForwardTerms = kRegisters == 32 ? 4 : 3, kBackwardTerms = 3;
 
-// Makes the compiler work addresses out again, where it would keep them all and run out of room.
-QDP_INLINE void Forget(size_t& value) { asm volatile("" : "+r"(value)); }
-
 // A real part and its partner's imaginary part, after the rotation.
 template <typename Real, bool kFactored>
 QDP_INLINE void Turn(Complex<Real> phasor, Vector<Real>& re, Vector<Real>& im) {
@@ -58,18 +55,17 @@ void RotateVectors(const XPass& pass, const Real* given, Block<Real> block, Real
   Vector<Real> gradients[kTerms] = {};
 
   const auto rotate_half = [&](auto half, size_t first) QDP_ALWAYS {
-    const auto at = [&](Real * array, int k) QDP_ALWAYS {
+    const auto at = [&](Real* array, int k) QDP_ALWAYS {
       return reinterpret_cast<Vector<Real>*>(reinterpret_cast<char*>(array) + (first ^ offsets[k]));
     };
-    const auto moved = [&](Vector<Real> values, int k) QDP_ALWAYS {
-      return kMovesLanes && k ? exchanges[k](values) : values;
-    };
+    const auto moved = [&](Vector<Real> values, int k)
+                           QDP_ALWAYS { return kMovesLanes && k ? exchanges[k](values) : values; };
     Vector<Real> values[kCount];
-    const auto load = [&](Real * array) QDP_ALWAYS {
+    const auto load = [&](Real* array) QDP_ALWAYS {
       Forget(first);
       QDP_UNROLL for (int k = 0; k < kCount; ++k) values[k] = moved(*at(array, k), k);
     };
-    const auto turn_and_store = [&](Real * array) QDP_ALWAYS {
+    const auto turn_and_store = [&](Real* array) QDP_ALWAYS {
       TurnAll<Real, kTerms, kFactored, half>(phasors, values);
       Forget(first);
       QDP_UNROLL for (int k = 0; k < kCount; ++k) { *at(array, k) = moved(values[k], k); }
