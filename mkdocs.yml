@@ -21,6 +21,7 @@ nav:
   - Installing: install.md
   - Tutorial: tutorial.md
   - Examples: examples.md
+  - Recipes: recipes.md
   - Guides:
       - Encodings: encodings.md
       - Circuits and readout: circuits.md

@@ -137,6 +137,14 @@ def test_the_backward_pass_does_not_run_the_function_again():
         assert len(runs) == count
 
 
+def test_a_function_without_a_derivative_runs_until_one_is_asked_for():
+    x = tensor(3)
+    result = as_torch(lambda x: jax.pure_callback(np.sin, x, x))(x)
+    close(result, x.sin())
+    with pytest.raises(ValueError, match="do not support JVP"):
+        result.sum().backward()
+
+
 def test_a_closed_over_key_and_branch():
     settings = {}
     function = as_torch(

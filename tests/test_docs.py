@@ -15,6 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {
     "torch",
+    "equinox",
     "pennylane",
     "qiskit",
     "qiskit_machine_learning",

@@ -116,8 +116,8 @@ class NoisyJob(Job):
             rounds = jax.lax.map(lambda first: self._round(operands, first), firsts)
             # Shot s belongs to trajectory s mod T.
             by_shot = jnp.moveaxis(rounds, (0, -2), (-2, -1))
-            by_shot = by_shot.reshape(*by_shot.shape[:-2], -1)[..., : self.trajectories]
-            return by_shot.reshape(*by_shot.shape[:-2], -1)[..., : self.shots]
+            by_shot = jax.lax.collapse(by_shot, -2)[..., : self.trajectories]
+            return jax.lax.collapse(by_shot, -2)[..., : self.shots]
         if len(firsts) == 1:
             return self._round(operands, firsts[0])
 

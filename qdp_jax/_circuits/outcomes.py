@@ -210,10 +210,10 @@ class Draws(RowOp):
         index = outcomes = jnp.zeros((len(keys), len(shots)), np.int32)
         for place, level in zip(reversed(places), reversed(finer), strict=True):
             zero, one = (jnp.take_along_axis(level, 2 * index + k, 1, mode="clip") for k in (0, 1))
-            uniform = _uniform(_random_words(keys, place, shots), total.dtype)
-            # A float near 1 has no room for a small chance, so the draw is for the rarer bit.
-            is_rare = uniform * (zero + one) < jnp.minimum(zero, one)
-            bit = jnp.where(zero < one, ~is_rare, is_rare).astype(np.int32)
+            words = _random_words(keys, place, shots)
+            below, above = (_uniform(x, total.dtype) * (zero + one) for x in (words, ~words))
+            # The two tests agree, but a float near 1 has no room for a small chance.
+            bit = jnp.where(zero < one, below >= zero, above < one).astype(np.int32)
             index, outcomes = 2 * index + bit, outcomes | bit << place
         for place in range(len(self.bits)) if self.flip else ():
             uniform = _uniform(_random_words(keys, len(self.bits) + place, shots), total.dtype)

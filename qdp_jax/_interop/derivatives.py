@@ -93,7 +93,7 @@ class _Passes(NamedTuple):
 def _passes(
     function: Function, kinds: Any, wanted: tuple[int, ...], conjugates: bool, _x64: bool
 ) -> _Passes | None:
-    """The compiled passes, which exchange a flat list. None if that takes much of the memory."""
+    """The compiled passes, which exchange a flat list. None if that cannot or should not be kept."""
     structures: list[Any] = []
 
     def forward(*arrays: jax.Array) -> Any:
@@ -107,7 +107,11 @@ def _passes(
 
     passes = _Passes(jax.jit(forward), jax.jit(backward))
     types = (jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(t)) for shape, t in kinds)
-    _, leaves = passes.forward.eval_shape(*types)  # type: ignore[attr-defined]
+    try:
+        _, leaves = passes.forward.eval_shape(*types)  # type: ignore[attr-defined]
+    except (NotImplementedError, ValueError, TypeError):
+        # A function without a derivative may never be asked for one. If it is, that raises.
+        return None
     size = sum(x.size * x.dtype.itemsize for x in leaves)
     return passes if size <= memory.capacity(devices.default_device()) // _SAVED_SHARE else None
 

@@ -226,6 +226,12 @@ def test_an_invalid_row_stays_invalid_and_out_of_the_gradient():
     assert np.isfinite(gradient).all()
 
 
+def test_an_empty_batch():
+    circuit = Circuit(2).ry(np.zeros((0, 2))).with_noise(one_qubit=0.1)
+    assert qdp_jax.sample(KEY, circuit, 5).shape == (0, 5)
+    assert qdp_jax.probabilities(circuit, key=KEY, shots=5).shape == (0, 4)
+
+
 NOISY = Circuit(1).h().with_noise(one_qubit=0.1)
 
 

@@ -76,7 +76,7 @@ def test_samples_follow_the_probabilities():
 
 def test_an_outcome_of_vanishing_probability_is_never_drawn(monkeypatch):
     """Its probability is 2e-15. The draws are the least and the greatest that 23 bits can be."""
-    for word in 1 << 8, 0xFFFFFFFF:
+    for word in 1 << 8, 0xFFFFFEFF:
         words = jnp.full((1, 3, 2), word, np.uint32)
         monkeypatch.setattr(outcomes, "_random_words", lambda *_, words=words: words)
         for angle, expected in (np.pi, 15), (1e-7, 0):
@@ -132,6 +132,14 @@ def test_the_limits_of_a_wide_circuit():
     invalid = Circuit(127).rx(np.nan, 0)
     assert np.isnan(qdp_jax.expectation(invalid, ["X5", "Z5"])).all()
     assert np.isnan(qdp_jax.probabilities(invalid, [5, 0])).all()
+
+
+def test_rounding_at_even_odds_changes_no_sample():
+    draws = [
+        qdp_jax.sample(jax.random.key(0), np.float32([1, 1 + change]), 1000)
+        for change in (-2e-7, 0, 2e-7)
+    ]
+    assert np.ptp(draws, axis=0).max() == 0
 
 
 def test_rows_are_sampled_apart():

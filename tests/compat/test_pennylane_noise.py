@@ -81,6 +81,23 @@ def test_what_is_refused(channel, measurement, trajectories, message):
         node()
 
 
+def test_finite_differences_see_the_same_trajectories():
+    def circuit(angle):
+        qml.RY(angle, 0)
+        qml.BitFlip(0.1, 0)
+        return qml.expval(qml.Z(0))
+
+    device = compat.QubitDevice(1, seed=0, trajectories=4000)
+    gradient = qml.grad(qml.QNode(circuit, device, diff_method="finite-diff"))
+    assert gradient(qml.numpy.array(0.7)) == pytest.approx(-0.8 * np.sin(0.7), abs=0.025)
+
+
+def test_the_variance_of_a_sum_is_refused_with_shots():
+    node, _ = nodes(lambda: [qml.BitFlip(0.1, 0), qml.var(qml.Z(0) + qml.Z(1))][1], shots=5)
+    with pytest.raises(qml.exceptions.DeviceError, match="only the expval of a sum"):
+        node()
+
+
 def test_a_probability_has_no_gradient():
     node, _ = nodes(lambda p: [qml.BitFlip(p, 0), qml.expval(qml.Z(0))][1], trajectories=5)
     for gradient in qml.grad(node, 0), jax.grad(node):

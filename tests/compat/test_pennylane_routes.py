@@ -87,6 +87,29 @@ def test_a_new_circuit_compiles_nothing(framework, caplog):
     assert "Compiling" not in caplog.text
 
 
+def test_results_share_no_memory():
+    node = ours(lambda x: [qml.RY(x, 0), qml.expval(qml.Z(0)), qml.expval(qml.Z(0))][1:])
+    first, second = node(np.array([0.3, 0.5]))
+    first *= 3
+    agree(second, np.cos([0.3, 0.5]))
+
+
+def test_a_second_derivative_keeps_the_state_that_was_prepared():
+    def loss(node, x):
+        state = np.array([0.6, 0.8])
+        value = node(state, x)
+        state[:] = 1, 0
+        return value
+
+    def circuit(state, x):
+        qml.StatePrep(state, 0)
+        qml.RY(x, 0)
+        return qml.expval(qml.Z(0))
+
+    curvature = qml.grad(qml.grad(lambda x: loss(ours(circuit), x)))(qml.numpy.array(0.3))
+    agree(curvature, -np.cos(0.3 + 2 * np.arctan2(0.8, 0.6)))
+
+
 def test_a_parameter_shift_runs_as_one_batch():
     from qdp_jax.compat._pennylane import jobs
 

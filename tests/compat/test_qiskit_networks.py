@@ -213,3 +213,22 @@ def test_qiskits_models_run_on_the_primitives():
     matrix = kernels.FidelityQuantumKernel(feature_map=FEATURES, fidelity=fidelity).evaluate(X)
     exact = kernels.FidelityStatevectorKernel(feature_map=FEATURES).evaluate(X)
     np.testing.assert_allclose(matrix, exact, atol=0.032)
+
+
+def test_a_layout_changes_neither_a_register_nor_another_gradient():
+    gradients = peer("qiskit_machine_learning.gradients")
+
+    def swapped(circuit):
+        return qiskit.transpile(circuit, coupling_map=[[0, 1], [1, 0]], initial_layout=[1, 0])
+
+    weight, bare, measured = Parameter("w"), qiskit.QuantumCircuit(2), qiskit.QuantumCircuit(2, 2)
+    for circuit in bare, measured:
+        circuit.ry(weight, 0)
+    measured.measure([0, 1], [1, 0])
+    network = compat.SamplerQNN(circuit=swapped(measured), weight_params=[weight])
+    expected = [np.cos(0.5) ** 2, 0, np.sin(0.5) ** 2, 0]
+    np.testing.assert_allclose(network.forward(None, [1.0])[0], expected, atol=1e-10)
+    shifts = gradients.ParamShiftSamplerGradient(compat.Sampler(default_shots=20_000, seed=0))
+    network = compat.SamplerQNN(circuit=swapped(bare), weight_params=[weight], gradient=shifts)
+    expected = np.array([-0.5, 0.5, 0, 0]) * np.sin(1)
+    np.testing.assert_allclose(network.backward(None, [1.0])[1].ravel(), expected, atol=0.02)

@@ -121,12 +121,14 @@ class QubitDevice(qml.devices.Device):
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
         config = execution_config or ExecutionConfig()
         with qml.QueuingManager.stop_recording():
-            planned = [self._planned(tape, k, config) for k, tape in enumerate(circuits)]
+            # Finite differences of estimates mean something only over the same trajectories.
+            shared_keys: list[Any] = []
+            planned = [self._planned(t, k, config, shared_keys) for k, t in enumerate(circuits)]
             results = jobs.run_all([job for job, _ in planned])
             return tuple(values(each) for (_, values), each in zip(planned, results, strict=True))
 
     def _planned(
-        self, tape: Any, position: int, config: ExecutionConfig
+        self, tape: Any, position: int, config: ExecutionConfig, shared_keys: list[Any]
     ) -> tuple[jobs.Job, Callable[[Sequence[Any]], Any]]:
         """The tape's job, and the function from that job's results to the measurements' values."""
         numbers = _wire_numbers(tape)
@@ -136,7 +138,12 @@ class QubitDevice(qml.devices.Device):
         values = parameters.leaves(tape.data)
         interface = config.interface.value if config.gradient_method == "backprop" else None
         framework = frameworks.framework_of(values, interface)
-        key = self._next_key(position, values, framework) if tape.shots or trajectories else None
+        key = None
+        if tape.shots:
+            key = self._next_key(position, values, framework)
+        elif trajectories:
+            shared_keys[:] = shared_keys or [self._next_key(position, values, framework)]
+            (key,) = shared_keys
         if isinstance(key, jax.core.Tracer):
             # A traced key makes traced samples, even of a circuit whose parameters are constants.
             framework = "jax"

@@ -1,5 +1,6 @@
 """Measurements without shots. Those with no readout get the state, and PennyLane's own code."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Exact:
     def __init__(self, tape: Any, numbers: Numbers, trajectories: int | None) -> None:
         self._numbers, self._is_noisy = numbers, trajectories is not None
         self._words: dict[str, int] = {}
+        self._uses: collections.Counter[int] = collections.Counter()
         self._marginals: list[tuple[int, ...]] = []
         self._variances: list[tuple[str, ...]] = []
         self.arrays: list[Any] = []
@@ -98,14 +100,20 @@ class Exact:
 
         return value
 
+    def _column(self, values: Any, number: int) -> Any:
+        column = values[number] if values.ndim == 1 else values[..., number]
+        # A view would let a change to one result reach another.
+        return column if self._uses[number] == 1 else column * 1
+
     def _text(self, word: Any) -> str:
         return " ".join(sorted([f"{p}{self._numbers[wire]}" for wire, p in word.items()])) or "I"
 
     def _sum(self, sentence: Any) -> Callable[[Sequence[Any]], Any]:
         columns = [self._words.setdefault(self._text(word), len(self._words)) for word in sentence]
         weights = list(sentence.values())
+        self._uses.update(columns)
         if len(weights) == 1 and type(weights[0]) in (int, float) and weights[0] == 1:
-            return lambda results: _column(results[0], columns[0])
+            return lambda results: self._column(results[0], columns[0])
 
         def total(results: Sequence[Any]) -> Any:
             terms = results[0]
@@ -115,10 +123,6 @@ class Exact:
             return (terms * factors.reshape((1,) * (terms.ndim - 1) + (-1,))).sum(-1)
 
         return total
-
-
-def _column(values: Any, number: int) -> Any:
-    return values[number] if values.ndim == 1 else values[..., number]
 
 
 def _real_vector(weights: Sequence[Any]) -> Any:

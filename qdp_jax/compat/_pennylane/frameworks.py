@@ -55,6 +55,8 @@ def run(
 
         return torch_autograd.apply(function, arrays, is_wide)
     wanted = tuple(k for k, x in enumerate(arrays) if isinstance(x, autograd.extend.Box))
+    # Their owner may change constants before a higher derivative reads them again.
+    arrays = [x if k in wanted else np.array(x) for k, x in enumerate(arrays)]
     return _on_host(_Call(function, is_wide, default_device(), wanted), *arrays)
 
 

@@ -48,6 +48,13 @@ def _prepare(tape: Any, wires: Any, config: ExecutionConfig) -> Any:
 def _in_commuting_sets(tape: Any) -> Any:
     if sampled.common_rotations(tape.measurements) is not None:
         return [tape], preprocess.null_postprocessing
+    for measurement in tape.measurements:
+        is_sum = isinstance(measurement.obs, qml.ops.Sum)
+        if is_sum and not isinstance(measurement, qml.measurements.ExpectationMP):
+            raise DeviceError(
+                f"With noise and shots, {NAME} takes only the expval of a sum, and not "
+                f"{measurement}. Use the device's `trajectories` without shots."
+            )
     return qml.transforms.split_non_commuting(tape, grouping_strategy="qwc")
 
 

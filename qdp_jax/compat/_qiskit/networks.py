@@ -3,6 +3,7 @@
 Its own classes check the arguments and the shapes. These replace the two passes.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -249,15 +250,18 @@ class SamplerQNN(neural_networks.SamplerQNN):
         return _Plan(program, batches.Probabilities(wires), weights)
 
     def _outcome_wires(self, program: Program) -> Sequence[int | None]:
+        if self._measures_physical_qubits(program):
+            return _virtual_wires(self.circuit)
         registers = registers_of(self._circuit, program)
         held = registers.get("meas", [wire for each in registers.values() for wire in each])
         if not registers:
             held = [program.measured.get(bit) for bit in range(self._circuit.num_clbits)]
-        if self._has_virtual_measurements:
-            return held
-        # Measurements that were added after transpiling are in the order of the physical qubits.
-        is_physical = held == list(range(self._circuit.num_qubits))
-        return _virtual_wires(self.circuit) if is_physical else held
+        return held
+
+    def _measures_physical_qubits(self, program: Program) -> bool:
+        """Whether `measure_all` came after transpiling, so that the layout has not ordered it."""
+        held = registers_of(self._circuit, program).get("meas")
+        return not self._has_virtual_measurements and held == list(range(self._circuit.num_qubits))
 
     def _forward(self, input_data: np.ndarray | None, weights: np.ndarray | None) -> Any:
         program, reading, sums = self._plan
@@ -277,9 +281,19 @@ class SamplerQNN(neural_networks.SamplerQNN):
 
     def _backward(self, input_data: np.ndarray | None, weights: np.ndarray | None) -> Any:
         if self.gradient is not None:
-            return super()._backward(input_data, weights)
+            return super(SamplerQNN, self._for_gradient())._backward(input_data, weights)
         plan = self._plan._replace(weights=self._plan.weights[:-1])
         return tuple(map(self._in_format, _jacobians(self, plan, _rows(self, input_data, weights))))
+
+    def _for_gradient(self) -> "SamplerQNN":
+        """The network whose `interpret` takes the outcomes as Qiskit's gradients number them."""
+        if not self._measures_physical_qubits(self._plan.program):
+            return self
+        wires, network = _virtual_wires(self.circuit), copy.copy(self)
+        network._interpret = lambda outcome: self._interpret(
+            sum((outcome >> wire & 1) << bit for bit, wire in enumerate(wires))
+        )
+        return network
 
     def _in_format(self, values: np.ndarray | None) -> Any:
         if values is None or not self.sparse:
