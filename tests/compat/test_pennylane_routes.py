@@ -87,6 +87,16 @@ def test_a_new_circuit_compiles_nothing(framework, caplog):
     assert "Compiling" not in caplog.text
 
 
+def test_a_gradient_in_python_floats():
+    def circuit(angle, time):
+        qml.RX(angle, 0)
+        qml.ApproxTimeEvolution(0.5 * qml.Y(0), time, 1)
+        qml.GlobalPhase(angle)
+        return qml.expval(qml.Z(0))
+
+    agree(*(qml.grad(node, (0, 1))(0.3, 0.5) for node in both(circuit)))
+
+
 def test_results_share_no_memory():
     node = ours(lambda x: [qml.RY(x, 0), qml.expval(qml.Z(0)), qml.expval(qml.Z(0))][1:])
     first, second = node(np.array([0.3, 0.5]))

@@ -71,7 +71,10 @@ class Gathering:
 
     def add(self, value: Any, rank: int = 0, form: Form = Form.ANGLES, divisor: float = 1) -> Place:
         value = parameters.tensor(value)
-        array_type = None if isinstance(value, parameters.CONSTANTS) else (type(value), value.dtype)
+        array_type = None
+        if not isinstance(value, parameters.CONSTANTS):
+            # Autograd's box of a Python float has neither a type nor a shape.
+            array_type = type(value), getattr(value, "dtype", None)
         key = array_type, tuple(getattr(value, "shape", ())), rank, form, divisor
         kind = self._numbers.setdefault(key, len(self._kinds))
         if kind == len(self._kinds):
