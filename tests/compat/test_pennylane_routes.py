@@ -94,7 +94,8 @@ def test_a_gradient_in_python_floats():
         qml.GlobalPhase(angle)
         return qml.expval(qml.Z(0))
 
-    agree(*(qml.grad(node, (0, 1))(0.3, 0.5) for node in both(circuit)))
+    expected = -np.sin(0.3) * np.cos(0.5), -np.cos(0.3) * np.sin(0.5)
+    agree(qml.grad(ours(circuit), (0, 1))(0.3, 0.5), expected)
 
 
 def test_results_share_no_memory():
