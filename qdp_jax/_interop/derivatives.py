@@ -93,7 +93,7 @@ class _Passes(NamedTuple):
 def _passes(
     function: Function, kinds: Any, wanted: tuple[int, ...], conjugates: bool, _x64: bool
 ) -> _Passes | None:
-    """The compiled passes, which exchange a flat list. None if that cannot or should not be kept."""
+    """The compiled passes, which exchange a flat list. None if that is not to be kept."""
     structures: list[Any] = []
 
     def forward(*arrays: jax.Array) -> Any:
