@@ -230,7 +230,7 @@ class SamplerQNN(neural_networks.SamplerQNN):
         super().set_interpret(interpret, output_shape)
         if interpret is None:
             # The base class takes a lambda, which cannot be pickled.
-            self._interpret = int
+            self._interpret: Interpret = int
         self.__dict__.pop("_plan", None)
 
     @functools.cached_property
