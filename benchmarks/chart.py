@@ -1,28 +1,24 @@
 """Draws the manual's charts from benchmarks/results: python -m benchmarks.chart"""
 
-import json
-import pathlib
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-ROOT = pathlib.Path(__file__).parents[1]
+from benchmarks.figures import ROOT, Row, report
+
 COLOURS = {"qdp_jax": "#1f6feb", "plain JAX": "#8b949e", "Mahout QDP": "#d29922"}
 ENCODER_QUBITS = 16
-Row = dict[str, Any]
 
 
 def results(suite: str) -> tuple[list[Row], str]:
     """The rows, and the device that they were measured on."""
-    report = json.loads((ROOT / f"benchmarks/results/{suite}.json").read_text())
-    return report["rows"], report["machine"]["device"]
+    found = report(suite)
+    return found["rows"], found["machine"]["device"]
 
 
 def bar_chart(rows: list[Row], names: list[str], columns: list[str], title: str) -> Axes:
     """A group of bars for each row, with a bar for each of `columns`, in the order of `COLOURS`."""
-    axes = Figure(figsize=(8, 3.2), layout="constrained").subplots()
+    axes = Figure(figsize=(9, 3.4), layout="constrained").subplots()
     width = 0.8 / len(columns)
     for number, (column, (label, colour)) in enumerate(zip(columns, COLOURS.items(), strict=False)):
         times = [row[column] for row in rows]
@@ -45,9 +41,9 @@ def save(axes: Axes, name: str) -> None:
 def training_step() -> None:
     rows, device = results("circuits")
     rows = [row for row in rows if row.get("job") == "step, complex64"]
+    rows.sort(key=lambda row: row["qubits"])
     names = [
-        f"{row['qubits']} qubits\n{row['rows']:,} rows\n{row['times as fast']:.1f}× as fast"
-        for row in rows
+        f"{row['qubits']} qubits\n{row['rows']:,} rows\n{row['times as fast']:.1f}×" for row in rows
     ]
     title = f"One training step of a 10-layer circuit, on an {device}"
     save(bar_chart(rows, names, ["ms", "plain JAX, ms"], title), "training_step")
@@ -68,6 +64,10 @@ def encoders() -> None:
     save(axes, "encoders")
 
 
-if __name__ == "__main__":
+def main() -> None:
     training_step()
     encoders()
+
+
+if __name__ == "__main__":
+    main()

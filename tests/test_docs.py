@@ -1,4 +1,4 @@
-"""Runs the Python blocks of each page in order, and the benchmarks at a tiny size."""
+"""Runs each page's Python blocks, checks its links and tables, and runs tiny benchmarks."""
 
 import importlib.util
 import json
@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from benchmarks import figures
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,6 +28,7 @@ def code(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(code, PAGES)], ids=lambda page: page.name)
 def test_code_blocks(page, tmp_path):
     for package in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code(page), re.M)):
@@ -42,6 +43,18 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
+def test_tables_are_up_to_date(page):
+    text = page.read_text("utf-8")
+    assert text == figures.rewritten(text), "Run python -m benchmarks.figures"
+
+
+def test_each_table_is_shown_once():
+    shown = re.findall(r"<!--/(\w+)-->", "".join(page.read_text("utf-8") for page in PAGES))
+    assert sorted(shown) == sorted(figures.REGIONS)
+
+
+@pytest.mark.slow
 def test_the_demo():
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py"], text=True)
     machine, circuit = map(int, re.findall(r"(\d+) of 450", output))
@@ -49,6 +62,7 @@ def test_the_demo():
     assert circuit > 410
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run(tmp_path):
     suites = ["encoders", "gradients", "small_batches", "fidelity", "any_gate", "noise"]
     command = [sys.executable, "-m", "benchmarks", *suites, "--quick", "--out", tmp_path]
