@@ -26,8 +26,9 @@ def bar_chart(rows: list[Row], names: list[str], columns: list[str], title: str)
         bars = axes.bar(places, times, 0.92 * width, label=label, color=colour)
         axes.bar_label(bars, [f"{t:.0f}" if t >= 10 else f"{t:#.2g}" for t in times], fontsize=8)
     times = [row[column] for row in rows for column in columns]
-    axes.set_xticks(range(len(rows)), names)
+    axes.set_xticks(range(len(rows)), names, fontsize=9)
     axes.set(yscale="log", ylim=(min(times) / 3, 2 * max(times)), title=title)
+    axes.margins(x=0.01)
     axes.set_ylabel("ms, log scale (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -43,7 +44,8 @@ def training_step() -> None:
     rows = [row for row in rows if row.get("job") == "step, complex64"]
     rows.sort(key=lambda row: row["qubits"])
     names = [
-        f"{row['qubits']} qubits\n{row['rows']:,} rows\n{row['times as fast']:.1f}×" for row in rows
+        f"{row['qubits']} qubits\nbatch {row['rows']:,}\n{row['times as fast']:.1f}× as fast"
+        for row in rows
     ]
     title = f"One training step of a 10-layer circuit, on an {device}"
     save(bar_chart(rows, names, ["ms", "plain JAX, ms"], title), "training_step")

@@ -111,7 +111,8 @@ BESIDE_PLAIN = {"qdp_jax": "ms", "Plain JAX": "plain JAX, ms"}
 
 @region
 def headline() -> str:
-    lines = [["Job", "Rows, GPU / CPU", "GPU, ms", "Plain JAX", "CPU, ms", "Plain JAX"]]
+    sides = [f"{on}: {side}" for on in ("GPU", "CPU") for side in ("qdp_jax", "plain JAX")]
+    lines = [["Milliseconds for", "Rows, GPU / CPU", *sides]]
     for qubits in 8, 12, 16:
         gpu = one("circuits", job="step, complex64", qubits=qubits)
         cpu = one("cpu_engine", job="step", qubits=qubits)
