@@ -1,6 +1,6 @@
 """What a kernel's body uses beside `jax.numpy`: indices, loads, stores and hints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,15 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     if first is None or second is None:
         return second if first is None else first
     return first & second
+
+
+def only_if(flag: jax.Array, function: Callable[[Any], Any], operand: Any) -> Any:
+    """A loop that runs once or not at all. Across an `if`, Triton keeps values in several layouts.
+
+    An outer loop must not carry `flag`: Triton 3.6 takes a value that only bounds a loop for
+    unused, and keeps the first.
+    """
+    return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(flag, 1), lambda _, x: function(x), operand)
 
 
 def max_contiguous(index: jax.Array, runs: Sequence[int]) -> jax.Array:

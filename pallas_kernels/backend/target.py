@@ -50,6 +50,10 @@ class Target:
         return bool(re.search(r"NVIDIA G?[HB]\d00", self.device_kind))
 
     @property
+    def is_hopper(self) -> bool:
+        return bool(re.search(r"NVIDIA G?H\d00", self.device_kind))
+
+    @property
     def can_use_l2(self) -> bool:
         """Whether a kernel may prefetch and wait for others, and L2 is large enough to gain."""
         return self.platform == "cuda" and self.is_large

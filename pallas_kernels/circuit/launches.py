@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Carry = TypeVar("Carry")
 Tables = Sequence[tuple[int, np.ndarray]]
+_LONGEST_SUM, _FEW_SUMS = 256, 512
 
 
 class Launches(NamedTuple):
@@ -60,3 +62,12 @@ def in_turn(
     elif looped:
         carry, _ = once_each(carry, part(0, kernels))
     return once_each(carry, part(-1, [k for k in kernels if len(k.tables[0]) > looped]))[0]
+
+
+def summed(parts: jax.Array) -> jax.Array:
+    """The sum over axis 1. XLA would give a long, narrow one to a few threads, so it takes two."""
+    count, length, width = parts.shape
+    if length > _LONGEST_SUM and count * width < _FEW_SUMS:
+        parts = jnp.pad(parts, [(0, 0), (0, -length % _LONGEST_SUM), (0, 0)])
+        parts = jax.lax.optimization_barrier(parts.reshape(count, -1, _LONGEST_SUM, width).sum(2))
+    return parts.sum(1)

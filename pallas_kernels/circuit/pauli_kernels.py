@@ -70,7 +70,11 @@ def _launch(
 
     return launch(
         body,
-        [jnp.asarray(table), sign_table(tile, jnp.finfo(out.dtype).dtype), *operands],
+        [
+            jnp.asarray(table),
+            sign_table(tile.height, tile.width, jnp.finfo(out.dtype).dtype),
+            *operands,
+        ],
         [out],
         name=name,
         programs=tile.programs(len(operands[0])),

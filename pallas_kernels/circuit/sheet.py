@@ -12,7 +12,7 @@ from qdp_jax._arithmetic.pairs import Pair, deinterleave, interleave
 from qdp_jax._arithmetic.scaling import scale_for
 from qdp_jax._arithmetic.signs import Signs, sign_of
 from qdp_jax.pallas_kernels import fragments
-from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, store
+from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, ptx, store
 from qdp_jax.pallas_kernels.circuit.tiles import THREAD_BITS, Tile
 
 # What `Signs` multiplies is brought to this size, or up to twice it: the top of float16's range.
@@ -20,14 +20,31 @@ MAX_PRODUCT = 2.0**14
 _SECTOR_BYTES = 32
 
 
-def sign_table(tile: Tile, real: Any) -> jax.Array:
+def sign_table(height: int, width: int, real: Any) -> jax.Array:
     """Entry m has the signs of mask m. Looking them up costs less than counting bits."""
-    return jnp.asarray(hadamard.hadamard_matrix(ceil_log2(max(tile.height, tile.width)), real))
+    return jnp.asarray(hadamard.hadamard_matrix(ceil_log2(max(height, width)), real))
+
+
+def ptx_phasor(radians: jax.Array) -> Pair:
+    return Pair(ptx("cos.approx.ftz.f32", radians), ptx("sin.approx.ftz.f32", radians))
 
 
 class Scale(NamedTuple):
     factor: jax.Array
     inverse: jax.Array
+
+
+def scale_of(size: jax.Array, largest: float) -> Scale:
+    """The power of two that brings `size` to 1 or 2 times `largest`, and its inverse.
+
+    They are 1 in float64, which the matrix units take as it is.
+    """
+    if size.dtype == jnp.float64:
+        one = jnp.ones((), size.dtype)
+        return Scale(one, one)
+    factor = scale_for(jnp.maximum(size, jnp.finfo(size.dtype).tiny * MAX_PRODUCT)) * largest
+    # A GPU's division is not exact.
+    return Scale(factor, scale_for(factor))
 
 
 class Sheet:
@@ -113,17 +130,7 @@ class Sheet:
         return function(values.reshape(-1))
 
     def scale(self, sizes: jax.Array, largest: float) -> Scale:
-        """The power of two that brings the top size to 1 or 2 times `largest`, and its inverse.
-
-        They are 1 in float64, which the matrix units take as it is.
-        """
-        if sizes.dtype == jnp.float64:
-            one = jnp.ones((), sizes.dtype)
-            return Scale(one, one)
-        least = jnp.finfo(sizes.dtype).tiny * MAX_PRODUCT
-        factor = scale_for(jnp.maximum(self.reduce(jnp.max, sizes), least)) * largest
-        # A GPU's division is not exact.
-        return Scale(factor, scale_for(factor))
+        return scale_of(self.reduce(jnp.max, sizes), largest)
 
 
 def _ones(bits: int) -> int:

@@ -1,10 +1,4 @@
-"""The kernel that runs a circuit's steps, and the order in which its programs take the states.
-
-A state that outgrows a program takes a visit for each step, and a launch for each visit would move
-the whole batch through memory every time. So, where it can, one joined launch takes a group of rows
-through many visits while they stay in the L2 cache. A program then draws a ticket from its row's
-queue, which names its visit and block, and waits until the row has had all earlier visits.
-"""
+"""The kernel that runs a circuit's steps as phases and Hadamard transforms."""
 
 import dataclasses
 import functools
@@ -19,7 +13,7 @@ from jax.experimental import pallas as pl
 from qdp_jax.pallas_kernels.backend import tickets
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.circuit import launches, steps
+from qdp_jax.pallas_kernels.circuit import launches, order, steps
 from qdp_jax.pallas_kernels.circuit.sheet import Sheet, sign_table
 from qdp_jax.pallas_kernels.circuit.tiles import Tile, tiles_for
 from qdp_jax.pallas_kernels.circuit.transform import matrices_for
@@ -28,8 +22,6 @@ from qdp_jax.pallas_kernels.circuit.visit import RowInputs, VisitRefs, visit
 # A visit restores the norm once, and a launch keeps a gradient for each term until it ends.
 _MOST_SLOTS = 32
 _MOST_JOINED_SLOTS = 64
-# About half of an H100's L2 cache, each part of which copies values from the other.
-_GROUP_BYTES = 24 << 20
 # With larger states a group has so few rows that its programs mostly wait for each other.
 _MOST_JOINED_BYTES = 2 << 20
 # Too few programs fit a multiprocessor for some to compute while others load. Reading four times
@@ -64,14 +56,13 @@ class StepKernel:
         ]
 
     def launches(self, tables: launches.Tables) -> list[launches.Launches]:
-        can_join = self.target.can_use_l2 or self.target.interpret
-        if (
-            len(tables) > 1
-            and can_join
-            and self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES
-        ):
+        is_small = self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES
+        if len(tables) > 1 and is_small and order.can_join(self.target):
             return launches.joined(tables, _MOST_JOINED_SLOTS)
         return launches.one_for_each_visit(tables)
+
+    def codes(self, tables: Sequence[Any]) -> list[Any]:
+        return [steps.Table.of(table).codes for table in tables]
 
     def launch(
         self,
@@ -148,7 +139,7 @@ def _launch(
         states=states,
         queues=queues,
         rows=row_inputs,
-        signs=sign_table(tile, real),
+        signs=sign_table(tile.height, tile.width, real),
         tables=[table.reshape(-1, table.shape[2]) for table in tables],
         matrices=[matrices_for(each, real) for each in plan.tiles],
     )
@@ -195,15 +186,8 @@ def _kernel(plan: _LaunchPlan, inputs: _Inputs, results: _Results) -> None:
             block = tile.programs(rows) - 1 - block
         _visit(plan, inputs, results, jnp.int32(0), block)
         return
-    row = _row_in_groups(plan, results.states)
-    ticket = tickets.draw(results.queues, row)
-    visit_number = ticket.number >> tile.outer_bits
-    # The row's earlier visits have the tickets before this visit's first.
-    first_ticket = visit_number << tile.outer_bits
-    tickets.wait(results.queues, row, ticket, first_ticket)
-    block = (row << tile.outer_bits) + (ticket.number - first_ticket)
-    _visit(plan, inputs, results, visit_number, block, row)
-    tickets.finish(results.queues, row)
+    visit_block = functools.partial(_visit, plan, inputs, results)
+    order.when_ready(results.queues, results.states, plan.visits, tile.outer_bits, visit_block)
 
 
 def _visit(
@@ -242,31 +226,12 @@ def _visit(
     jax.lax.switch(jax.lax.rem(visit_number, tile_count), branches)
 
 
-def _row_bytes(states: Sequence[Any]) -> int:
-    return sum(ref.shape[1] * ref.dtype.itemsize for ref in states)
-
-
 def _blocks_ahead(plan: _LaunchPlan, states: Sequence[Any]) -> int:
     """How far from its own block a program fetches one into the L2 cache, or 0 if it does not."""
     tile = plan.tiles[0]
     if not plan.target.can_use_l2 or tile.outer_bits == 0 or plan.visits > 1:
         return 0
-    ahead = (_AHEAD_BYTES << tile.outer_bits) // _row_bytes(states)
+    ahead = (_AHEAD_BYTES << tile.outer_bits) // order.row_bytes(states)
     if 4 * ahead >= tile.programs(states[0].shape[0]):
         return 0
     return -ahead if plan.starts_at_last_block else ahead
-
-
-def _row_in_groups(plan: _LaunchPlan, states: Sequence[Any]) -> jax.Array:
-    """This program's row. Programs that start in order finish one group of rows, then the next.
-
-    In any order, each row gets one program for each of its blocks and visits.
-    """
-    rows = states[0].shape[0]
-    groups = pl.cdiv(rows, _GROUP_BYTES // _row_bytes(states))
-    group_rows = pl.cdiv(rows, groups)
-    # This counts visits to whole rows.
-    position = pl.program_id(0) >> plan.tiles[0].outer_bits
-    first_row = jax.lax.div(position, np.int32(group_rows * plan.visits)) * group_rows
-    rows_here = jnp.minimum(rows - first_row, group_rows)
-    return first_row + jax.lax.rem(position - first_row * plan.visits, rows_here)

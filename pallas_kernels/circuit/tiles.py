@@ -146,6 +146,10 @@ def tiles_for(qubits: int, dtype: np.dtype, is_large: bool = False) -> list[Tile
     # In complex128 a larger tile is slower, unless it saves one of several passes.
     if is_large and dtype == np.complex128 and 0 < high_tiles(most + 1) < high_tiles(most):
         most += 1
+    # Twice the warps hold one more bit. Alone on their multiprocessor, they cannot hide their
+    # loads, which matters little if there is only one visit.
+    if is_large and dtype == np.complex64 and qubits == most + 1:
+        most += 1
     bits = min(qubits, most)
     width = max(1 << (bits // 2), MIN_SIDE)
     height = max((1 << bits) // width, MIN_SIDE)

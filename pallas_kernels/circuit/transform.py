@@ -17,6 +17,7 @@ import numpy as np
 
 from qdp_jax._arithmetic import hadamard
 from qdp_jax._arithmetic.pairs import Pair
+from qdp_jax.pallas_kernels.circuit.index_bits import joined_at, rearranged, split_at
 from qdp_jax.pallas_kernels.circuit.tiles import Tile
 
 
@@ -36,7 +37,7 @@ def matrices_for(tile: Tile, real: Any) -> list[jax.Array]:
     def matrix(bits: Sequence[int], halvings: int, columns: Sequence[int]) -> jax.Array:
         factors = [hadamard.hadamard_signs(1) if bit in done else np.eye(2) for bit in bits]
         signs = functools.reduce(np.kron, factors[::-1])
-        signs = signs[:, _rearranged(np.arange(len(signs)), bits, columns)]
+        signs = signs[:, rearranged(np.arange(len(signs)), bits, columns)]
         return jnp.asarray(signs / 2**halvings, hadamard.matrix_dtype(real))
 
     if tile.has_state_per_line:
@@ -80,19 +81,19 @@ def transformed(tile: Tile, matrices: Sequence[jax.Array], values: Pair) -> Pair
     for dot in first_dot, second_dot:
         wanted = dot.column_bits + _as_operand(dot.bits, values.re.dtype)
         # With both planes split first, they pass through shared memory together.
-        parts = [hadamard.halves(_rearranged(x, order, wanted).reshape(16, -1)) for x in planes]
+        parts = [hadamard.halves(rearranged(x, order, wanted).reshape(16, -1)) for x in planes]
         planes = [hadamard.split_product([dot.matrix], x) for x in parts]
         order = dot.column_bits + dot.bits
         for bit in set(dot.butterfly_bits) & set(done):
             planes = [_butterfly(order.index(bit), x) for x in planes]
     return Pair(
-        *(_rearranged(x, order, tile.swapped(home)).reshape(values.re.shape) for x in planes)
+        *(rearranged(x, order, tile.swapped(home)).reshape(values.re.shape) for x in planes)
     )
 
 
 def swapped_back(tile: Tile, values: Pair) -> Pair:
     def plane(x: jax.Array) -> jax.Array:
-        return _rearranged(x, tile.swapped(tile.sheet_bits), tile.sheet_bits).reshape(x.shape)
+        return rearranged(x, tile.swapped(tile.sheet_bits), tile.sheet_bits).reshape(x.shape)
 
     return jax.tree.map(plane, values)
 
@@ -102,21 +103,7 @@ def _as_operand(bits: Sequence[int], real: Any) -> list[int]:
     return [*bits[1:3], bits[0], bits[3]] if real == np.float64 else list(bits)
 
 
-def _rearranged(values: Any, order: Sequence[int], wanted: Sequence[int]) -> Any:
-    """From an array whose flat index has the bits of `order`, lowest first, to one of `wanted`."""
-    runs: list[list[int]] = []
-    for place in map(order.index, wanted):
-        if not runs or runs[-1][-1] + 1 != place:
-            runs.append([])
-        runs[-1].append(place)
-    axes = sorted(runs, reverse=True)
-    parts = values.reshape([1 << len(run) for run in axes])
-    return parts.transpose([axes.index(run) for run in runs[::-1]]).reshape(-1)
-
-
 def _butterfly(bit: int, plane: jax.Array) -> jax.Array:
-    # Triton splits and joins only the last axis.
-    zero, one = jnp.unstack(plane.reshape(-1, 2, 1 << bit).mT, axis=-1)
-    joined = jnp.stack([zero + one, zero - one], -1).mT.reshape(*plane.shape, 1)
+    zero, one = split_at(bit, plane)
     # Triton gives a dot's operand another layout if it sees a join before it. This sum hides it.
-    return joined.sum(-1)
+    return joined_at(zero + one, zero - one).reshape(*plane.shape, 1).sum(-1)

@@ -1,17 +1,17 @@
 """What one program does: it takes a block of the states through a table of slots, or back."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from qdp_jax._arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.backend.ops import both, load, positions, ptx, store
+from qdp_jax.pallas_kernels.backend.ops import both, load, only_if, positions, store
 from qdp_jax.pallas_kernels.circuit import steps
 from qdp_jax.pallas_kernels.circuit.float16_range import Scaled, Unscaled
-from qdp_jax.pallas_kernels.circuit.sheet import Sheet
+from qdp_jax.pallas_kernels.circuit.sheet import Sheet, ptx_phasor
 from qdp_jax.pallas_kernels.circuit.transform import swapped_back, transformed
 
 
@@ -57,7 +57,7 @@ def visit(
     width = table.shape[1] // 3
     codes_column, flags_column = width, 2 * width
     matrices = [ref[...] for ref in refs.matrices]
-    fast_phasor = _fast_phasor if has_ptx else None
+    fast_phasor = ptx_phasor if has_ptx else None
 
     def of_row(ref: Any, columns: Any, mask: jax.Array | None = None) -> jax.Array:
         if ref.shape[0] == 1:
@@ -122,27 +122,16 @@ def visit(
             is_idle = both(sheet.exists, (flags & steps.HAS_TERMS) == 0)
             zeros = jnp.zeros((tile.height if tile.has_state_per_line else 1, width), real)
             store_gradient(slot, zeros, is_idle)
-        values, turns = _if(flags & steps.TRANSFORMS, transform, _Transforming(values, turns))
-        return _if(flags & steps.HAS_TERMS, rotate, values)
+        values, turns = only_if(flags & steps.TRANSFORMS, transform, _Transforming(values, turns))
+        return only_if(flags & steps.HAS_TERMS, rotate, values)
 
     values = jax.lax.fori_loop(jnp.int32(0), jnp.int32(slot_count), one_slot, held.values)
     if tile.swaps:
-        values = _if(table_flags & steps.ENDS_ODD, functools.partial(swapped_back, tile), values)
+        values = only_if(
+            table_flags & steps.ENDS_ODD, functools.partial(swapped_back, tile), values
+        )
     for number, ref in enumerate(refs.states):
         factor = held.restoring_factor(number, values[number])
         if fills_with_nan:
             factor = jnp.where(is_valid, factor, jnp.nan)
         sheet.store(ref, values[number].scaled(factor), (table_flags & steps.STORES) != 0)
-
-
-def _fast_phasor(radians: jax.Array) -> Pair:
-    return Pair(ptx("cos.approx.ftz.f32", radians), ptx("sin.approx.ftz.f32", radians))
-
-
-def _if(flag: jax.Array, function: Callable[[Any], Any], operand: Any) -> Any:
-    """A loop that runs once or not at all. Across an `if`, Triton keeps values in several layouts.
-
-    An outer loop must not carry `flag`: Triton 3.6 takes a value that only bounds a loop for
-    unused, and keeps the first.
-    """
-    return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(flag, 1), lambda _, x: function(x), operand)

@@ -51,7 +51,7 @@ class Signs(NamedTuple):
         if self.lines is None:
             return sums
         signs = jnp.broadcast_to(self.lines.T.astype(sums.dtype), sums.shape)
-        return _sum_of_lines(sums * signs)
+        return sum_of_lines(sums * signs)
 
     def phasors(self, phases: jax.Array, fast_phasor: FastPhasor | None = None) -> Pair:
         """exp(i Σ_j phases_j sign_j), for phases in signed turns."""
@@ -67,7 +67,7 @@ class Signs(NamedTuple):
         return turns.phasor(jax.lax.bitcast_convert_type(signed, f"uint{bits}"))
 
 
-def _sum_of_lines(values: jax.Array) -> jax.Array:
+def sum_of_lines(values: jax.Array) -> jax.Array:
     if values.ndim > 2:
         return jnp.sum(values, -2, keepdims=True)
     # A warp holds 16 lines. Split apart, the warps' sums take one trip through shared memory, where

@@ -74,7 +74,7 @@ def test_random_circuits(qubits, implementation):
     assert_states_close(actual, expected)
 
 
-@sizes(interpret=[6, 13], pallas=[5, 9, 12, 14, 17, 22])
+@sizes(interpret=[6, 13], pallas=[5, 9, 12, 13, 14, 17, 22])
 def test_the_tables_that_are_fitted_under_jit(qubits, implementation):
     calls, options, expected = random_case(qubits, np.float32)
     circuit = circuit_of(qubits, calls, implementation=implementation, **options)
@@ -186,7 +186,7 @@ def gradient_case(qubits, real):
     return point, slopes_of(loss, point), jax.jit(jax.grad(ours, (1, 2)), static_argnums=0)
 
 
-@sizes(native=[2, 5, 9, 14], xla=[3], interpret=[2, 13], pallas=[2, 7, 10, 11, 14, 17])
+@sizes(native=[2, 5, 9, 14], xla=[3], interpret=[2, 13], pallas=[2, 7, 10, 11, 13, 14, 17])
 def test_gradients_of_random_circuits(qubits, implementation):
     point, slopes, gradient = gradient_case(qubits, np.float32)
     assert_gradient(gradient(implementation, *point), slopes, 2e-5)
@@ -234,7 +234,7 @@ def layered_gradient(implementation, weights, x):
     return jax.grad(loss)(weights)
 
 
-@sizes(native=[8], xla=[4], interpret=[8], pallas=[12])
+@sizes(native=[8], xla=[4], interpret=[8], pallas=[12, 14])
 @pytest.mark.parametrize(("layers", "bound"), [(10, 2e-5), (100, 1e-4)])
 @pytest.mark.usefixtures("x64")
 def test_deep_gradients_keep_their_accuracy(qubits, implementation, layers, bound):

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import qdp_jax
+from qdp_jax._circuits.engines import gpu_plans
 from qdp_jax._core import devices
 from qdp_jax.pallas_kernels.backend import tickets
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.circuit import step_kernel
+from qdp_jax.pallas_kernels.circuit import order, step_kernel
 from tests.circuits import oracle
 from tests.circuits.common import (
     angles_of,
@@ -72,10 +73,14 @@ def test_the_kernels_run_by_default():
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    """So that a small batch is read ahead too, or taken in groups over several launches."""
-    monkeypatch.setattr(step_kernel, "_AHEAD_BYTES", 1 << 17)
-    monkeypatch.setattr(step_kernel, "_GROUP_BYTES", 1 << 18)
-    monkeypatch.setattr(step_kernel, "_MOST_JOINED_BYTES", 1 << 16)
+    """So that a small batch is read ahead too, or taken in groups over several launches.
+
+    `test_rotations.py` has the kernel that would otherwise take these sizes.
+    """
+    monkeypatch.setattr(gpu_plans, "_steps_cost", lambda *_: 0)
+    monkeypatch.setattr(step_kernel, "_AHEAD_BYTES", 1 << 18)
+    monkeypatch.setattr(order, "_GROUP_BYTES", 1 << 19)
+    monkeypatch.setattr(step_kernel, "_MOST_JOINED_BYTES", 1 << 17)
     monkeypatch.setattr(step_kernel, "_MOST_JOINED_SLOTS", 8)
     step_kernel._launch.clear_cache()
     yield
@@ -83,14 +88,14 @@ def small_cache(monkeypatch):
 
 
 def test_a_small_cache_makes_small_batches_read_ahead(small_cache):
-    kernels = compiling.printed_kernels("sm_90", *training(14, 5))
+    kernels = compiling.printed_kernels("sm_90", *training(15, 5))
     reading_ahead = {kernel.name for kernel in kernels if "prefetch" in kernel.source}
     assert reading_ahead == {"qdp_circuit", "qdp_circuit_backward"}
 
 
 @pytest.mark.parametrize(
     ("qubits", "rows", "real"),
-    [(3, 21, "f"), (7, 3, "f"), (13, 9, "f"), (14, 5, "f"), (19, 1, "d")],
+    [(3, 21, "f"), (7, 3, "f"), (14, 5, "f"), (15, 5, "f"), (19, 1, "d")],
 )
 def test_addresses(qubits, rows, real, x64, small_cache):
     found = addresses.audit(Target("cuda", "NVIDIA H200"), *training(qubits, rows, real=real))
@@ -101,9 +106,10 @@ def test_addresses(qubits, rows, real, x64, small_cache):
 @pytest.mark.parametrize(
     ("gpu", "qubits", "rows", "real"),
     [
-        *((gpu, 13, 9, np.float32) for gpu in compiling.FAMILIES),
+        *((gpu, 14, 9, np.float32) for gpu in compiling.FAMILIES),
         *((gpu, 9, 3, np.float64) for gpu in compiling.FAMILIES),
         ("sm_90", 4, 3, np.float32),
+        ("sm_100", 13, 3, np.float32),
         ("gfx942", 4, 3, np.float32),
     ],
 )
@@ -113,7 +119,7 @@ def test_they_compile_to_machine_code(gpu, qubits, rows, real, x64, small_cache)
 
 
 @pytest.mark.parametrize(
-    ("qubits", "rows", "is_joined"), [(3, 2, False), (13, 5, True), (14, 1, False)]
+    ("qubits", "rows", "is_joined"), [(3, 2, False), (14, 3, True), (15, 1, False)]
 )
 def test_states_from_the_printed_source(qubits, rows, is_joined, small_cache):
     calls, gpu = layered_calls(0, qubits, rows, 2), UnorderedGpu(running=7)
@@ -222,15 +228,20 @@ def test_gradients_from_the_printed_source():
 
 
 def test_gradients_of_rows_in_groups(small_cache):
-    function, angles = training(13, 3, 3, implementation="interpret")
+    function, angles = training(14, 3, 3, implementation="interpret")
     with mock.patch.object(tickets, "draw", wraps=tickets.draw) as draw:
-        assert_gradients_agree(jax.jit(function)(angles), 13, 3, 3)
+        assert_gradients_agree(jax.jit(function)(angles), 14, 3, 3)
     assert draw.called
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("qubits", "rows", "layers"), [(13, 1001, 4), (16, 101, 20), (17, 2, 4)])
-def test_programs_that_wait_for_each_other_give_the_same_every_time(qubits, rows, layers):
+@pytest.mark.parametrize(("qubits", "rows", "layers"), [(14, 501, 4), (16, 101, 20), (17, 2, 4)])
+@pytest.mark.parametrize("transforms", [False, True])
+def test_programs_that_wait_for_each_other_give_the_same_every_time(
+    qubits, rows, layers, transforms, monkeypatch
+):
+    if transforms:
+        monkeypatch.setattr(gpu_plans, "_steps_cost", lambda *_: 0)
     function, angles = training(qubits, rows, layers)
     function = jax.jit(function)
     first = function(angles)

@@ -6,7 +6,6 @@ each launch is a program of its own, so that a new circuit compiles nothing.
 
 import dataclasses
 import functools
-import heapq
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qdp_jax._circuits.engines import diagonal_steps, gpu_matrices, gpu_paulis
+from qdp_jax._circuits.engines import diagonal_steps, gpu_matrices, gpu_paulis, gpu_plans
 from qdp_jax._circuits.engines.diagonal_steps import Step
+from qdp_jax._circuits.engines.gpu_plans import Kernel
 from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
 from qdp_jax._circuits.observables import Pauli
 from qdp_jax._circuits.schedule import DirectGate, Schedule, Terms
@@ -25,7 +25,6 @@ from qdp_jax.pallas_kernels.circuit import launches, steps
 from qdp_jax.pallas_kernels.circuit.step_kernel import StepKernel
 from qdp_jax.pallas_kernels.circuit.visit import RowInputs
 
-_LONGEST_SUM, _FEW_SUMS = 256, 512
 # Between matrices, this many steps or fewer take tables of one shape under `jit` too.
 _MOST_UNIFORM_STEPS = 16
 
@@ -43,7 +42,7 @@ class GpuEngine(Engine):
     target: Target
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
-        kernel = StepKernel(schedule.qubits, dtype, bool(np.isnan(fill)), self.target)
+        step_kernel = StepKernel(schedule.qubits, dtype, bool(np.isnan(fill)), self.target)
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
         rows = _called(_row_inputs, (dtype,), Inputs(*angles))
         starts_uniform = diagonal_steps.starts_uniform(schedule)
@@ -58,7 +57,7 @@ class GpuEngine(Engine):
         if is_eager and any(states is x for x in inputs):
             states = jnp.copy(states)
 
-        def launch(tiles: Sequence[int], tables: Sequence[Any], states: jax.Array) -> jax.Array:
+        def launch(kernel: Kernel, tiles: Sequence[int], tables: Any, states: Any) -> jax.Array:
             return _in_place(_apply, (kernel, tiles), states, tables, rows)
 
         stretches = _stretches(diagonal_steps.steps_of(schedule))
@@ -66,10 +65,12 @@ class GpuEngine(Engine):
             is_first = stretch is stretches[0]
             is_uniform = is_eager or _is_short(stretch, schedule)
             loads = not (is_first and starts_uniform)
-            listed = _launches(kernel, stretch.steps, is_uniform, loads=loads)
+            kernel, listed = gpu_plans.launches_for(
+                step_kernel, stretch.steps, is_uniform, is_backward=False, is_whole=loads
+            )
             if is_first and not listed:
                 states = _called(_masked, (kernel.fills_with_nan,), rows, states)
-            states = launches.in_turn(listed, launch, states)
+            states = launches.in_turn(listed, functools.partial(launch, kernel), states)
             loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
             for differ_by_row, loop in loops:
                 static = self.target, differ_by_row
@@ -85,11 +86,11 @@ class GpuEngine(Engine):
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
-        kernel = StepKernel(schedule.qubits, states.dtype, False, self.target)
+        step_kernel = StepKernel(schedule.qubits, states.dtype, False, self.target)
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
         rows = _called(_row_inputs, (states.dtype,), inputs)
 
-        def launch(tiles: Sequence[int], tables: Sequence[Any], carry: Any) -> Any:
+        def launch(kernel: Kernel, tiles: Sequence[int], tables: Any, carry: Any) -> Any:
             return _in_place(_undo, (kernel, tiles), carry, tables, rows)
 
         every_step = diagonal_steps.steps_of(schedule)
@@ -98,7 +99,9 @@ class GpuEngine(Engine):
         for stretch in reversed(stretches):
             is_uniform = is_eager or _is_short(stretch, schedule)
             stores = wanted.initial or stretch is not stretches[0]
-            listed = _launches(kernel, stretch.steps[::-1], is_uniform, stores=stores)
+            kernel, listed = gpu_plans.launches_for(
+                step_kernel, stretch.steps, is_uniform, is_backward=True, is_whole=stores
+            )
             # Only the steps' kernel leaves invalid rows out. This is also the copy to work in.
             if stretch is stretches[-1] and (is_eager or stretch.matrices or not listed):
                 pair = [_called(_masked, (False,), rows, x) for x in pair]
@@ -106,7 +109,9 @@ class GpuEngine(Engine):
             for differ_by_row, loop in reversed(list(loops)):
                 static = self.target, differ_by_row
                 pair, totals = _in_place(gpu_matrices.undo, static, (pair, totals), loop, angles)
-            pair, totals = launches.in_turn(listed, launch, (pair, totals))
+            pair, totals = launches.in_turn(
+                listed, functools.partial(launch, kernel), (pair, totals)
+            )
         return diagonal_steps.as_cotangents(schedule, inputs, wanted, fill, totals, pair[1])
 
     def expectations(self, paulis: Sequence[Pauli], states: jax.Array) -> jax.Array:
@@ -154,19 +159,17 @@ def _masked(fills_with_nan: bool, rows: RowInputs, states: jax.Array) -> jax.Arr
 
 
 def _apply(
-    kernel: StepKernel, tiles: Sequence[int], states: jax.Array, tables: Any, rows: RowInputs
+    kernel: Kernel, tiles: Sequence[int], states: jax.Array, tables: Any, rows: RowInputs
 ) -> jax.Array:
     (states,), _ = kernel.launch(tiles, tables, rows, [states])
     return states
 
 
-def _undo(
-    kernel: StepKernel, tiles: Sequence[int], carry: Any, tables: Any, rows: RowInputs
-) -> Any:
+def _undo(kernel: Kernel, tiles: Sequence[int], carry: Any, tables: Any, rows: RowInputs) -> Any:
     pair, totals = carry
     pair, sums = kernel.launch(tiles, tables, rows, pair)
-    for table, each in zip(tables, sums, strict=True):
-        totals = {first: _added(x, first, each, table) for first, x in totals.items()}
+    for codes, each in zip(kernel.codes(tables), sums, strict=True):
+        totals = {first: _added(x, first, each, codes.ravel()) for first, x in totals.items()}
     return pair, totals
 
 
@@ -175,57 +178,17 @@ def _stretches(listed: Sequence[Step]) -> list[_Stretch]:
     for terms, matrices in listed:
         current.append(terms)
         if matrices:
-            stretches.append(_Stretch(_balanced(current), matrices))
+            stretches.append(_Stretch(current, matrices))
             # The next step still needs its transform.
             current = [Terms.of([])]
     if listed and not listed[-1].matrices:
-        stretches.append(_Stretch(_balanced(current), ()))
+        stretches.append(_Stretch(current, ()))
     return stretches
 
 
-def _launches(
-    kernel: StepKernel, listed: Sequence[Terms], is_uniform: bool, **ends: bool
-) -> list[launches.Launches]:
-    entries = _entries(listed)
-    if is_uniform:
-        return launches.one_for_each_visit(steps.uniform_tables(entries, kernel.tiles, **ends))
-    return kernel.launches(steps.tables_for(entries, kernel.tiles, kernel.most_slots, **ends))
-
-
-def _balanced(given: Sequence[Terms]) -> list[Terms]:
-    """The steps, with each global phase in the shortest one, where it is least likely to cost."""
-    *earlier, last = [np.stack(step, 1).tolist() for step in given]
-    global_phases = [term for term in last if not Terms(*term).mask]
-    listed = [*earlier, last[: len(last) - len(global_phases)]]
-    sizes = sorted((len(step), number) for number, step in enumerate(listed))
-    for term in global_phases:
-        size, number = sizes[0]
-        listed[number].append(term)
-        heapq.heapreplace(sizes, (size + 1, number))
-    return [Terms.of(step) for step in listed]
-
-
-def _entries(listed: Sequence[Terms]) -> list[list[steps.Entry]]:
-    entries = []
-    for step in listed:
-        codes = steps.codes_of(step.column, step.multiple, step.constant)
-        entries.append(list(map(steps.Entry, step.mask.tolist(), codes.tolist())))
-    return entries
-
-
-def _added(total: jax.Array, first_column: int, sums: jax.Array, table: Any) -> jax.Array:
-    """`sums` has each block's share of the gradient in the phase of each of the table's terms."""
-    codes = steps.Table.of(table).codes.ravel()
-    gradients = _summed(sums.reshape(len(total), -1, sums.shape[2]))
+def _added(total: jax.Array, first_column: int, sums: jax.Array, codes: Any) -> jax.Array:
+    """`sums` has each block's share of the gradient in the phase that each code stands for."""
+    gradients = launches.summed(sums.reshape(len(total), -1, sums.shape[2]))
     return diagonal_steps.add_to_angles(
         total, first_column, gradients, steps.columns_of(codes), steps.multiples_of(codes)
     )
-
-
-def _summed(parts: jax.Array) -> jax.Array:
-    """The sum over axis 1. XLA would give a long, narrow one to a few threads, so it takes two."""
-    count, length, width = parts.shape
-    if length > _LONGEST_SUM and count * width < _FEW_SUMS:
-        parts = jnp.pad(parts, [(0, 0), (0, -length % _LONGEST_SUM), (0, 0)])
-        parts = jax.lax.optimization_barrier(parts.reshape(count, -1, _LONGEST_SUM, width).sum(2))
-    return parts.sum(1)
