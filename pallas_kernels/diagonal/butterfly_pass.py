@@ -52,16 +52,16 @@ def _kernel(states_ref: Any, out_ref: Any, *, gain: float, tile: ButterflyTile) 
     # Triton gives each thread the lines that differ in the highest bits.
     held = min(((width << bits) // (32 * tile.warps * tile.run)).bit_length() - 1, bits)
     lines, rest = positions(1 << bits, 0), bits - held
-    values = _butterflies(load(states_ref, row, columns(lines)) * gain, held)
+    values = butterflies(load(states_ref, row, columns(lines)) * gain, held)
     if rest:
         # One exchange through shared memory makes the other bits the highest.
         lines = ((lines & (1 << held) - 1) << rest) + (lines >> held)
         values = zeros_laid_out_for(out_ref, row, columns(lines)) + values
-        values = _rotated(_butterflies(values, rest), held)
+        values = _rotated(butterflies(values, rest), held)
     store(out_ref, row, columns(lines), values)
 
 
-def _butterflies(values: jax.Array, bits: int) -> jax.Array:
+def butterflies(values: jax.Array, bits: int) -> jax.Array:
     """Transforms the highest bits of the line's number, which thereby become its lowest."""
     for _ in range(bits):
         a, b = jnp.unstack(values.reshape(2, len(values) // 2, -1).transpose(1, 2, 0), axis=-1)

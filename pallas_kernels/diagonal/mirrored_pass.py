@@ -9,6 +9,8 @@ bits in the place of s, and s' for s with every bit flipped, the sum over s at r
 where g = e^(i weight(s, c)), and h = e^(i weight(s', c)), negated if y has an odd number of bits.
 The sums cover half of the settings of s, their left factors are real, and the minus sign gives the
 mirrored sheet, whose row bits are all flipped. Both sheets then get their own phases and Hadamards.
+
+The sums grow with the state. So the largest states leave some outer bits to `mirrored_teams`.
 """
 
 import functools
@@ -26,11 +28,15 @@ from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
-from qdp_jax.pallas_kernels.diagonal import mirrored_sheets
+from qdp_jax.pallas_kernels.diagonal import mirrored_sheets, mirrored_teams
+from qdp_jax.pallas_kernels.diagonal.mirrored_places import Place, parity
 from qdp_jax.pallas_kernels.diagonal.mirrored_sheets import apart, side_by_side
 from qdp_jax.pallas_kernels.diagonal.mirrored_tables import mirrored_tables
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import phasor
 from qdp_jax.pallas_kernels.diagonal.tiles import MirroredTile
+
+# What a step hands to the next: its left factors, and how many strips are transformed.
+_Carry = tuple[list[list[jax.Array]], jax.Array]
 
 
 def mirrored_pass(
@@ -41,25 +47,44 @@ def mirrored_pass(
     tile: MirroredTile,
     target: Target,
 ) -> jax.Array:
-    """The complex64 states, times e^(iθ) once more if asked. A flagged row becomes `fill`."""
-    operands = mirrored_tables(turns, tile, has_last_phases)
-    scale = 2.0 ** (tile.summed_bits - 1 - turns.qubits) / tile.summands
+    """The complex64 states, times e^(iθ) once more if asked. A flagged row becomes `fill`.
+
+    A tile with outer bits cannot apply those last phases.
+    """
     is_valid = (turns.terms & 1 == 0).all(1, keepdims=True)
+    scale = 2.0 ** (tile.summed_bits - 1 - turns.qubits) / tile.summands
+    if tile.outer_bits:
+        # Each member of a team has a polynomial of its own, and tables as for a smaller state.
+        summed = range(tile.sheet_bits + tile.outer_bits, turns.qubits)
+        turns = jax.lax.optimization_barrier(turns.blocks([*range(tile.sheet_bits), *summed]))
+    operands = mirrored_tables(turns, tile, has_last_phases)
     operands["gain"] = jnp.where(is_valid, jnp.float32(scale), fill)
     operands["left"], operands["right"] = map(jnp.asarray, mirrored_sheets.matrices(tile))
+    programs = len(turns.terms) << tile.summed_bits - tile.step_bits
+    results, aliases = {"states": out}, {}
+    if tile.outer_bits:
+        aliases = {len(operands): len(results)}
+        operands["new counters"] = counters = mirrored_teams.new_counters(programs, tile)
+        results["counters"] = jax.ShapeDtypeStruct(counters.shape, counters.dtype)
+        results["done"] = jax.ShapeDtypeStruct((programs, 1), jnp.int32)
 
     def kernel(*refs: Any) -> None:
-        _kernel(dict(zip(operands, refs[:-1], strict=True)), refs[-1], tile, target)
+        _kernel(dict(zip([*operands, *results], refs, strict=True)), tile, target)
 
-    return launch(
+    arrays = launch(
         kernel,
-        [*operands.values()],
-        [out],
+        list(operands.values()),
+        list(results.values()),
         name="mirrored",
-        programs=out.shape[0] << tile.summed_bits - tile.step_bits,
+        programs=programs,
         warps=tile.warps,
         target=target,
-    )[0]
+        aliases=aliases,
+    )
+    if not tile.outer_bits:
+        return arrays[0]
+    states, _, done = arrays
+    return mirrored_teams.remaining_strips(states, done, tile, target)
 
 
 class _Factors:
@@ -86,7 +111,7 @@ class _Factors:
         s = self.summands(1)
         *slopes, last = self._run("slopes", s, self.tile.row_bits + 1)
         signs = [2 * bit - 1 for bit in _bits(rows, self.tile.row_bits)]
-        angle = _linear(_half_turn(_parity(s & y)) - last, slopes, signs)
+        angle = _linear(_half_turn(parity(s & y)) - last, slopes, signs)
         return phasor(angle + self._left_zeros, self.target)
 
     def rights(self, is_odd: jax.Array) -> list[Pair]:
@@ -122,29 +147,28 @@ class _Factors:
         return [load(self.refs[table], self.state, first + k) for k in range(count)]
 
 
-def _kernel(refs: dict[str, Any], out_ref: Any, tile: MirroredTile, target: Target) -> None:
-    """A program takes settings of y that are all odd or all even, each one bit from the last."""
-    program, free_bits = pl.program_id(0), tile.summed_bits - 1
-    state, is_odd = program >> tile.summed_bits - tile.step_bits, program & 1
-    start = (program >> 1 << tile.step_bits) & (1 << free_bits) - 1
-    factors, lines = _Factors(refs, state, tile, target), positions(tile.height, 0)
+def _kernel(refs: dict[str, Any], tile: MirroredTile, target: Target) -> None:
+    place, lines = Place(tile), positions(tile.height, 0)
+    factors = _Factors(refs, (place.state << tile.outer_bits) + place.member, tile, target)
     rows = mirrored_sheets.starting_rows(lines)
-    waves = factors.lefts(rows, _gray(start))
+    waves = factors.lefts(rows, place.y(0))
     lefts = [[*map(_packed, hadamard.halves(wave))] for wave in (waves.re, waves.imag)]
     rights = [
-        hadamard.halves(side_by_side(right.re, right.imag)) for right in factors.rights(is_odd)
+        hadamard.halves(side_by_side(right.re, right.imag))
+        for right in factors.rights(place.is_odd)
     ]
     own = [factors.own_phases(rows), factors.own_phases(2 * tile.height - 1 - rows)]
     transformed = functools.partial(
         mirrored_sheets.transformed, refs["left"][...], refs["right"][...]
     )
-    gain = load(refs["gain"], state, 0)
+    gain = load(refs["gain"], place.state, 0)
     # Mirrored rows change the sign of the odd lines of a sheet's transform.
-    mirrored_gain = gain * (1 - 2 * _parity(lines)).astype(gain.dtype)
+    mirrored_gain = gain * (1 - 2 * parity(lines)).astype(gain.dtype)
+    # A team's sheets must stay in the L2 cache until they are read again.
+    policy = None if tile.outer_bits else "evict_first"
 
-    def write_sheets(step: jax.Array, lefts: list[list[jax.Array]]) -> list[list[jax.Array]]:
-        y = _gray(start + step)
-        y += (_parity(y) ^ is_odd) << free_bits
+    def write_sheets(step: jax.Array, carry: _Carry) -> _Carry:
+        lefts, done = carry
         flips = _sign_bits(step & -step, tile.summands)
         lefts = [[half ^ flips for half in left] for left in lefts]
         even, odd = (
@@ -153,18 +177,24 @@ def _kernel(refs: dict[str, Any], out_ref: Any, tile: MirroredTile, target: Targ
         )
         first = transformed(own[0].times(even.plus(odd))).scaled(gain)
         second = transformed(own[1].times(jax.tree.map(jnp.subtract, even, odd)))
-        last = factors.last_phases(lines, y) if "last" in refs else None
+        last = factors.last_phases(lines, place.y(step)) if "last" in refs else None
+        start = place.block(step) + place.member * tile.step_size
         for top, factor in enumerate([mirrored_gain, -mirrored_gain]):
             sheet, size = first.plus(second.scaled(factor)), 2 * tile.height * tile.width
             if last is not None:
                 sheet = sheet.times(next(last))
             values = interleave(sheet.re, sheet.imag)
             values = fragments.to_fragments(values, tile.width, tile.warps)
-            columns = (2 * y + top) * size + positions(size, 1)
-            store(out_ref, state, columns, values, eviction_policy="evict_first")
-        return lefts
+            columns = start + top * size + positions(size, 1)
+            store(refs["states"], place.state, columns, values, eviction_policy=policy)
+        if tile.outer_bits:
+            done = mirrored_teams.end_step(refs["states"], refs["counters"], place, step, done)
+        return lefts, done
 
-    jax.lax.fori_loop(jnp.int32(0), jnp.int32(1 << tile.step_bits), write_sheets, lefts)
+    steps = jnp.int32(1 << tile.step_bits)
+    _, done = jax.lax.fori_loop(jnp.int32(0), steps, write_sheets, (lefts, jnp.int32(0)))
+    if tile.outer_bits:
+        store(refs["done"], pl.program_id(0), 0, done)
 
 
 def _bits(index: jax.Array, count: int) -> list[jax.Array]:
@@ -174,15 +204,6 @@ def _bits(index: jax.Array, count: int) -> list[jax.Array]:
 
 def _linear(total: jax.Array, slopes: Sequence[jax.Array], bits: Sequence[jax.Array]) -> jax.Array:
     return sum((slope * bit for slope, bit in zip(slopes, bits, strict=True)), total)
-
-
-def _gray(count: jax.Array) -> jax.Array:
-    """The Gray code, which differs from that of `count` - 1 in the lowest bit set in `count`."""
-    return count ^ count >> 1
-
-
-def _parity(bits: jax.Array) -> jax.Array:
-    return jax.lax.population_count(bits) & 1
 
 
 def _half_turn(bit: jax.Array) -> jax.Array:

@@ -28,13 +28,18 @@ def diagonal_states(
 
     The first step is a "D". A row with a `flagged` term becomes `fill`, which is NaN or 0.
     """
-    mirrored = tiles.mirrored_tile(out.shape[0], turns.qubits, out.dtype, target)
-    if mirrored is not None and steps in ("DH", "DHD"):
+    rows = out.shape[0]
+    mirrored = tiles.mirrored_tile(rows, turns.qubits, out.dtype, target)
+    if mirrored is not None and (steps == "DH" or (steps == "DHD" and not mirrored.outer_bits)):
         return mirrored_pass(_settled(turns, 0), steps == "DHD", fill, out, mirrored, target)
-    summed = tiles.summed_tile(turns.qubits, out.dtype) if steps == "DH" else None
+    summed = None
+    if steps == "DH":
+        summed = tiles.summed_tile(turns.qubits, out.dtype)
+    elif steps == "DHD":
+        summed = tiles.summed_tile_with_phases(rows, turns.qubits, out.dtype)
     if summed is not None:
         terms = _flagged_blocks(_settled(turns, summed.bits), range(summed.bits))
-        states = summed_pass(terms, fill, out, summed, target)
+        states = summed_pass(terms, steps == "DHD", fill, out, summed, target)
         for later in tiles.butterfly_tiles(summed.bits, turns.qubits, out.dtype, target):
             states = butterfly_pass(states, 2.0**-later.bits, later, target)
         return states

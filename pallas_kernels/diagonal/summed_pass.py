@@ -3,7 +3,8 @@
 Fix some bits beyond a sheet's, and their terms are linear in the sheet's own: their phasor is a
 factor for the row times one for the column. The Hadamard transform over those bits, at each of its
 results, is therefore a product of two small matrices. It makes a sheet, which gets the phases of
-its own terms, and Hadamards from both sides.
+its own terms, and Hadamards from both sides. Where no bits are left for later passes, the sheet is
+final, and can take the phases of a second repeat.
 """
 
 import functools
@@ -25,14 +26,20 @@ from qdp_jax.pallas_kernels.diagonal.tiles import SummedTile
 
 
 def summed_pass(
-    terms: jax.Array, fill: float, out: jax.ShapeDtypeStruct, tile: SummedTile, target: Target
+    terms: jax.Array,
+    has_last_phases: bool,
+    fill: float,
+    out: jax.ShapeDtypeStruct,
+    tile: SummedTile,
+    target: Target,
 ) -> jax.Array:
     """The complex64 state, but for later passes, which must each divide by 2**(their bits).
 
     `terms` has a line for each setting of those bits. One that is flagged gives `fill`.
+    With no such bits, the state can be multiplied by e^(iθ) once more.
     """
     return launch(
-        functools.partial(_kernel, fill=fill, tile=tile, target=target),
+        functools.partial(_kernel, has_last_phases, fill, tile, target),
         [terms, jnp.asarray(hadamard.hadamard_matrix(tile.side_bits, np.dtype(np.float32)))],
         [out],
         name="summed",
@@ -43,11 +50,17 @@ def summed_pass(
 
 
 def _kernel(
-    terms_ref: Any, matrix_ref: Any, out_ref: Any, *, fill: float, tile: SummedTile, target: Target
+    has_last_phases: bool,
+    fill: float,
+    tile: SummedTile,
+    target: Target,
+    terms_ref: Any,
+    matrix_ref: Any,
+    out_ref: Any,
 ) -> None:
     side, block = 1 << tile.side_bits, pl.program_id(0)
     axes = fragments.index_bits(side, side, 1)
-    terms = Terms([load(terms_ref, block, k) for k in range(terms_ref.shape[1])], tile.bits)
+    terms = _terms(terms_ref, block, tile)
     # Too few summands for a dot are repeated.
     summands = max(1 << tile.summed_bits, hadamard.MIN_SIDE // 2)
     by_row, by_column = _tables(
@@ -61,7 +74,8 @@ def _kernel(
     left = hadamard.halves(column.re)
     rights = [hadamard.halves(part.T) for part in (row.re, row.imag)]
     (theta,) = terms.on_sheets(index_bits(axes, (side, side), 0, terms_ref.dtype), 0)
-    own = phasor(theta + fragments.operand_zeros(terms_ref, side, side, 1).T, target)
+    zeros = fragments.operand_zeros(terms_ref, side, side, 1)
+    own = phasor(theta + zeros.T, target)
     own = own.scaled(
         jnp.where(terms.is_flagged, fill, jnp.float32((1 << tile.summed_bits) / summands))
     )
@@ -82,6 +96,11 @@ def _kernel(
             hadamard.multiply(last, hadamard.multiply(first, part, 0), 1)
             for part in (values.re, values.imag)
         ]
+        if has_last_phases:
+            # Kept from step to step, the terms and their sums would spill from the registers.
+            angles = _angles_at(step, _terms(terms_ref, block, tile), axes, zeros)
+            final = Pair(*parts).times(phasor(angles, target))
+            parts = [final.re, final.imag]
         columns = (sheet & (1 << sheet_bits) - 1) * (2 * side * side) + positions(
             2 * side * side, 1
         )
@@ -94,6 +113,23 @@ def _kernel(
         )
 
     jax.lax.fori_loop(jnp.int32(0), jnp.int32(1 << tile.summed_bits), write_sheet, None)
+
+
+def _terms(ref: Any, block: jax.Array, tile: SummedTile) -> Terms:
+    return Terms([load(ref, block, k) for k in range(ref.shape[1])], tile.bits)
+
+
+def _angles_at(
+    setting: jax.Array, terms: Terms, axes: list[tuple[int, int]], zeros: jax.Array
+) -> jax.Array:
+    """θ on the finished sheet, at one setting of the summed bits."""
+    summed = {
+        bit: ((setting >> k) & 1).astype(zeros.dtype)
+        for k, bit in enumerate(range(len(axes), terms.count))
+    }
+    height, width = zeros.shape
+    (theta,) = terms.on_sheets({**summed, **index_bits(axes, (height, width), 1, zeros.dtype)}, 0)
+    return theta + zeros
 
 
 def _tables(terms: Terms, axes: list[tuple[int, int]], zeros: jax.Array) -> list[jax.Array]:

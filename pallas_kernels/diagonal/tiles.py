@@ -62,12 +62,16 @@ class SummedTile:
 
 @dataclasses.dataclass(frozen=True)
 class MirroredTile:
-    """A program makes two sheets for each of 2**`step_bits` settings of the `summed_bits`."""
+    """A program makes two sheets for each of 2**`step_bits` settings of the `summed_bits`.
+
+    If there are `outer_bits`, it is one of a team, which has a program for each of their settings.
+    """
 
     row_bits: int
     column_bits: int
     summed_bits: int
     step_bits: int
+    outer_bits: int = 0
 
     @property
     def height(self) -> int:
@@ -76,6 +80,16 @@ class MirroredTile:
     @property
     def width(self) -> int:
         return 1 << self.column_bits
+
+    @property
+    def sheet_bits(self) -> int:
+        """The bits of a step's two sheets."""
+        return self.row_bits + self.column_bits + 1
+
+    @property
+    def step_size(self) -> int:
+        """The real values of a step's two sheets."""
+        return 2 << self.sheet_bits
 
     @property
     def summands(self) -> int:
@@ -88,11 +102,14 @@ class MirroredTile:
 
 def mirrored_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> MirroredTile | None:
     """For circuits with one Hadamard layer after the first. None where other passes are better."""
-    if dtype != np.complex64 or not target.is_large or not 15 <= qubits <= 20:
+    if dtype != np.complex64 or not target.is_large or not 15 <= qubits <= 24:
         return None
-    # The tall tile would take 672 columns of tensor memory, where a card has 512.
+    # The tall tile would take 672 columns of tensor memory, where a card has 512. Teams have not
+    # been measured on such cards.
     if qubits > 18 and target.tensor_memory_columns:
         return None
+    if qubits > 20:
+        return _team_tile(rows, qubits)
     # The factors of more than six summed bits crowd the registers, and twice the rows save one.
     row_bits, program_bits = (6, 11) if qubits <= 18 else (7, 9)
     summed_bits = qubits - row_bits - 6
@@ -101,14 +118,32 @@ def mirrored_tile(rows: int, qubits: int, dtype: np.dtype, target: Target) -> Mi
     return MirroredTile(row_bits, 5, summed_bits, min(max(step_bits, 1), summed_bits - 1))
 
 
+def _team_tile(rows: int, qubits: int) -> MirroredTile | None:
+    """With the short sheets two programs share a multiprocessor, and one works while one waits."""
+    # Teams need many steps to gain, and enough programs to fill the device several times over.
+    if rows << qubits < 1 << 26:
+        return None
+    step_bits = 4 if rows << qubits < 1 << 27 else 5
+    return MirroredTile(6, 5, 6, step_bits, outer_bits=qubits - 18)
+
+
 def summed_tile(qubits: int, dtype: np.dtype) -> SummedTile | None:
-    """For the circuit of `iqp`. None where the ordinary first pass is as good."""
+    """For circuits with one Hadamard layer after the first. None where others are as good."""
     if dtype != np.complex64 or qubits <= 10:
         return None
     if qubits <= 12:
         return SummedTile(4, qubits - 8)
     # A fourth summed bit is slower, and pays only where it saves a pass.
     return SummedTile(5, 4 if qubits in (14, 23, 24) else 3)
+
+
+def summed_tile_with_phases(rows: int, qubits: int, dtype: np.dtype) -> SummedTile | None:
+    """The same where phases follow that layer, so that the one pass must transform every bit."""
+    tile = summed_tile(qubits, dtype)
+    # One warp makes a whole state, which is slow unless there are enough to fill the device.
+    if tile is None or tile.bits < qubits or rows << qubits < 1 << 24:
+        return None
+    return tile
 
 
 def butterfly_tiles(done: int, qubits: int, dtype: np.dtype, target: Target) -> list[ButterflyTile]:

@@ -13,6 +13,7 @@ import qdp_jax
 from qdp_jax.compat import pennylane, qiskit
 from qdp_jax.pallas_kernels.backend import launch, ops
 from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.diagonal import tiles as diagonal_tiles
 from tests import oracle
 from tests.common import encoder
 from tests.pallas_kernels import addresses
@@ -91,6 +92,14 @@ def test_faults_are_found(shift, masks_reads, masks_writes, programs, expected):
 )
 def test_each_kernel(target, function, shape, kernels):
     assert kernels <= sound_kernels(target, function, shape, np.float32)
+
+
+def test_teams_stay_within_their_arrays(monkeypatch):
+    tile = diagonal_tiles.MirroredTile(6, 5, summed_bits=3, step_bits=2, outer_bits=2)
+    monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: tile)
+    launches = addresses.audit(MEASURED, qdp_jax.iqp, jax.ShapeDtypeStruct((3, 153), np.float32))
+    # The first launch writes some values once and others twice, by design.
+    assert launches == [("mirrored", [addresses.FAULTS[2]]), ("remaining_strips", [])]
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QDP_SWEEP", 3))))

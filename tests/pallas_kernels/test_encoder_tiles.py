@@ -14,6 +14,7 @@ from qdp_jax.compat import pennylane, qiskit
 from qdp_jax.pallas_kernels.backend import launch
 from qdp_jax.pallas_kernels.backend.call import Call
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
+from qdp_jax.pallas_kernels.diagonal import mirrored_teams
 from qdp_jax.pallas_kernels.diagonal import states as diagonal_states
 from qdp_jax.pallas_kernels.diagonal import tiles as diagonal_tiles
 from qdp_jax.pallas_kernels.diagonal.butterfly_pass import butterfly_pass
@@ -160,6 +161,48 @@ def test_mirrored_passes_with_many_steps(qubits, step_bits, implementation, monk
     states, (call,) = traced(pennylane.iqp_embedding, x, n_repeats=2, implementation=implementation)
     assert (call.name, call.programs) == ("qdp_mirrored", 2 << (tile.summed_bits - step_bits))
     assert oracle.error(states, oracle.state("iqp_embedding", x, qubits, n_repeats=2)) < 5e-6
+
+
+@each_kernel_mode
+@pytest.mark.parametrize(("qubits", "invalid"), [(11, "zero"), (14, "nan")])
+def test_the_summed_pass_with_last_phases(qubits, invalid, implementation, monkeypatch):
+    tile = diagonal_tiles.summed_tile_with_phases(1 << 16, qubits, np.complex64)
+    monkeypatch.setattr(diagonal_tiles, "summed_tile_with_phases", lambda *_: tile)
+    x = oracle.sample("angle", qubits, (3,), size=1000)
+    x[1, -1] = np.inf
+    states, calls = traced(qiskit.zz_feature_map, x, invalid=invalid, implementation=implementation)
+    assert names(calls) == ["summed"]
+    np.testing.assert_array_equal(states[1].view(np.float32), np.nan if invalid == "nan" else 0)
+    assert oracle.error(states[::2], oracle.zz_feature_map(x[::2])) < 5e-6
+
+
+@each_kernel_mode
+def test_teams_whose_members_give_up_waiting(implementation, monkeypatch):
+    """The interpreter runs programs one by one, so only a team's last finds the others' sheets."""
+    tile = diagonal_tiles.MirroredTile(6, 5, summed_bits=3, step_bits=2, outer_bits=2)
+    monkeypatch.setattr(diagonal_tiles, "mirrored_tile", lambda *_: tile)
+    monkeypatch.setattr(mirrored_teams, "_PATIENCE", 1)
+    x = oracle.sample("iqp", 17, (3,), size=1000)
+    x[1, -1] = np.inf
+    x[2] = 0
+    states, calls = traced(qdp_jax.iqp, x, implementation=implementation)
+    assert names(calls) == ["mirrored", "remaining_strips"]
+    assert np.isnan(states[1]).all()
+    assert oracle.error(states[::2], oracle.iqp(x[::2])) < 5e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("qubits", [21, 22, 23, 24])
+def test_teams_that_fill_the_device(qubits):
+    rows = 1 + (1 << 26 >> qubits)
+    if diagonal_tiles.mirrored_tile(rows, qubits, np.complex64, target_of("pallas")) is None:
+        pytest.skip("this card takes two passes")
+    # The oracle is slow at this size, so every row is the same.
+    x = oracle.sample("iqp", qubits, (1,), size=1000)
+    states, calls = traced(qdp_jax.iqp, x.repeat(rows, 0), implementation="pallas")
+    assert names(calls) == ["mirrored", "remaining_strips"]
+    assert (states == states[0]).all()
+    assert oracle.error(states[:1], oracle.iqp(x)) < 5e-6
 
 
 @each_kernel_mode

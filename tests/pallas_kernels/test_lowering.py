@@ -159,6 +159,17 @@ def test_other_kernels_compile_to_machine_code(gpu, function, shape, dtype):
 
 
 @each_vendor
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(qiskit.zz_feature_map, (1024, 14)), (qdp_jax.iqp, (1, 300))],
+    ids=["with last phases", "before the widest butterflies"],
+)
+def test_summed_passes_compile_to_machine_code(gpu, function, shape):
+    kernels = machine_code(gpu, function, jax.ShapeDtypeStruct(shape, np.float32))
+    assert kernels[0].name == "qdp_summed"
+
+
+@each_vendor
 def test_bytes_past_2_to_the_31_compile_to_machine_code(gpu):
     assert machine_code(gpu, qdp_jax.amplitude, jax.ShapeDtypeStruct((3_000_000, 784), np.uint8))
 
@@ -167,6 +178,21 @@ def test_bytes_past_2_to_the_31_compile_to_machine_code(gpu):
 def test_the_largest_tiles_of_iqp_fit_tensor_memory(gpu, qubits):
     kernels = machine_code(gpu, *case("iqp", qubits, "float32"))
     assert (kernels[0].name == "qdp_mirrored") == (qubits == 18)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "function", "shape", "first"),
+    [
+        ("sm_90", qdp_jax.iqp, (4, 300), "mirrored"),
+        ("sm_90", qdp_jax.iqp, (3, 300), "summed"),
+        ("sm_100", qdp_jax.iqp, (4, 300), "summed"),
+        ("sm_90", qiskit.zz_feature_map, (4, 24), "diagonal"),
+        ("sm_90", qiskit.zz_feature_map, (4, 14), "diagonal"),
+    ],
+)
+def test_the_first_pass_suits_the_batch_and_the_card(gpu, function, shape, first):
+    kernels = printed_kernels(gpu, function, jax.ShapeDtypeStruct(shape, np.float32))
+    assert kernels[0].name == f"qdp_{first}"
 
 
 def two_large_dots(gpu, rows, columns, depth):
