@@ -3,7 +3,14 @@
 import pytest
 
 import qdp_jax
+from qdp_jax._eager import host_fast_path
 from qdp_jax._upload import slots, transfer
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_shortcuts():
+    """One that another test left would skip whatever this test has patched."""
+    host_fast_path._remembered.clear()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from qdp_jax._core import checks
 from qdp_jax._core.errors import InvalidRowError
-from qdp_jax._eager import from_device, from_files, from_host, torch_fast_path
+from qdp_jax._eager import from_device, from_files, from_host, host_fast_path, torch_fast_path
 from qdp_jax._eager.job import prepare
 from qdp_jax._encodings import placement
 from qdp_jax._encodings.registry import EncodingLike, resolve
@@ -87,12 +87,15 @@ def encode(
         >>> qdp_jax.encode([[0.1, 0.2, 0.3]], encoding="angle").shape
         (1, 8)
     """
-    x64 = jax.enable_x64.value
-    key = torch_fast_path.key_of(data, x64, encoding, num_qubits, dtype, invalid, device)
+    call = data, jax.enable_x64.value, encoding, num_qubits, dtype, invalid, device
+    host_key = host_fast_path.key_of(*call)
+    torch_key = torch_fast_path.key_of(*call) if host_key is None else None
     is_plain = columns is None and format is None and transform is None
-    may_repeat = key is not None and is_plain and nulls in ("reject", "fill_zero")
-    if may_repeat and (states := torch_fast_path.repeat(key, data)) is not None:
-        return states
+    if is_plain and nulls in ("reject", "fill_zero"):
+        if host_key and (states := host_fast_path.repeat(host_key, data, device)) is not None:
+            return states
+        if torch_key and (states := torch_fast_path.repeat(torch_key, data)) is not None:
+            return states
     refuse_tracer(data, "encode")
     options: dict[str, Any] = {"num_qubits": num_qubits, "dtype": dtype, "invalid": invalid}
     data = vector_as_array(data, Selection.checked(None, nulls))
@@ -124,8 +127,10 @@ def encode(
             states = from_device.encode_rows(rows, job, device, wait=tensors_in.is_tensor(data))
     except InvalidRowError as error:
         raise in_batch(error, batch) from None
-    if key is not None and rows is array:
-        torch_fast_path.remember(key, data, job, rows, device)
+    if host_key and rows is data:
+        host_fast_path.remember(host_key, job, len(rows), device)
+    if torch_key and rows is array:
+        torch_fast_path.remember(torch_key, data, job, rows, device)
     if len(batch) == 1:
         return states
     with job.scope():

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from qdp_jax._core import forking, memory
+from qdp_jax._core.devices import default_device
 from qdp_jax._core.narrowing import Narrowing, narrow, scaled
 from qdp_jax._core.programs import compiled
 from qdp_jax._core.row_counts import resized
@@ -79,12 +80,10 @@ def _encode_by_shard(
     part = _part_size(job, shard_rows)
     row_shards = count // shard_rows if shard_rows else 0
     job.require_memory(count, device, input_rows=row_shards * part.footprint)
-    is_sharded = isinstance(device, Sharding)
-    is_one_call = not is_sharded and 0 < count <= part.rows and later is None
-    if is_one_call and job.raises and pinned_flag.can_serve(job, shards[0].device):
-        return _encode_at_once(_cut(cutter, count, job), count, job, shards[0].device, device)
+    if later is None and is_one_call(count, job, device):
+        return encode_at_once(_cut(cutter, count, job), count, job, shards[0].device, device)
 
-    is_one_process = not is_sharded or device.is_fully_addressable
+    is_one_process = not isinstance(device, Sharding) or device.is_fully_addressable
     if later is not None and is_one_process:
         checks, unchecked_parts = later, _UNCHECKED_PARTS * len(shards)
     else:
@@ -115,16 +114,27 @@ def _encode_by_shard(
     return states
 
 
-def _encode_at_once(
+def is_one_call(count: int, job: Job, device: Any) -> bool:
+    """Whether `encode_at_once` takes so many rows."""
+    return (
+        job.raises
+        and not isinstance(device, Sharding)
+        and 0 < count <= _part_size(job, count).rows
+        and pinned_flag.can_serve(job, device or default_device())
+    )
+
+
+def encode_at_once(
     blocks: list[np.ndarray], count: int, job: Job, local: jax.Device, device: Any
 ) -> jax.Array:
     """One part on one device, where reading the check's result would be much of the time."""
     flag = pinned_flag.PinnedFlag.blank(local)
-    encode = compiled(_encode_with_flag, count, job, local)
     results = []
 
     def consume(handle: UploadHandle) -> jax.Array:
         with jax.profiler.TraceAnnotation("qdp_jax.encode"):
+            # Looked up only now, while the rows are being staged.
+            encode = compiled(_encode_with_flag, count, job, local)
             results.append(encode(handle, flag.array))
         return results[0]
 

@@ -69,6 +69,7 @@ def test_encode_takes_its_errors_from_the_flag(on_host, monkeypatch):
     monkeypatch.setattr(pinned_flag, "can_serve", lambda *_: True)
     monkeypatch.setattr(pinned_flag.backends, "device_target", lambda _: INTERPRETER)
     monkeypatch.setattr(pinned_flag.PinnedFlag, "take", take)
+    monkeypatch.setattr(RowCounts, "size", lambda *_: 16)
     monkeypatch.setattr(RowCounts, "choose", lambda *_: 16)
 
     def encode(x):
