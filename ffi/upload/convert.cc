@@ -10,6 +10,8 @@
 // started, so sanitized builds go without.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
     !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#include <immintrin.h>
+#define QDP_AVX2
 #define QDP_VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define QDP_VECTORIZED
@@ -154,6 +156,35 @@ auto Visit(Type type, Visitor visit) {
   throw std::invalid_argument("unknown element type");
 }
 
+#ifdef QDP_AVX2
+// Unlike three loops over a tile, it keeps reading memory while it writes.
+[[gnu::target("avx2")]] float StreamWithAvx2(const std::byte* from, float* to, int64_t count) {
+  constexpr int64_t kLanes = 8, kPrefetchBytes = 4096;
+  // Streaming stores must be aligned.
+  const int64_t head = std::min<int64_t>(
+      count, -reinterpret_cast<uintptr_t>(to) % sizeof(__m256) / sizeof(float));
+  const int64_t tail = count - (count - head) % kLanes;
+  const __m256i magnitude = _mm256_set1_epi32(0x7fffffff);
+  __m256i peaks = _mm256_setzero_si256();
+  for (int64_t i = head; i < tail; i += kLanes) {
+    const std::byte* next = from + i * sizeof(double);
+    __builtin_prefetch(next + kPrefetchBytes, 0, 2);
+    const auto* wide = reinterpret_cast<const double*>(next);
+    const __m256 values = _mm256_set_m128(_mm256_cvtpd_ps(_mm256_loadu_pd(wide + kLanes / 2)),
+                                          _mm256_cvtpd_ps(_mm256_loadu_pd(wide)));
+    peaks = _mm256_max_epi32(peaks, _mm256_and_si256(magnitude, _mm256_castps_si256(values)));
+    _mm256_stream_ps(to + i, values);
+  }
+  // The lanes' peaks, and then the values at both ends.
+  float rest[3 * kLanes] = {};
+  _mm256_storeu_ps(rest, _mm256_castsi256_ps(peaks));
+  float* next = rest + kLanes;
+  for (int64_t i = 0; i < head; ++i) *next++ = to[i] = Load<double>(from + i * sizeof(double));
+  for (int64_t i = tail; i < count; ++i) *next++ = to[i] = Load<double>(from + i * sizeof(double));
+  return Peak(rest, next - rest);
+}
+#endif
+
 }  // namespace
 
 int64_t SizeOf(Type type) {
@@ -178,6 +209,13 @@ QDP_VECTORIZED float Peak(const float* values, int64_t count) {
   int32_t peak = 0;
   for (int64_t i = 0; i < count; ++i) peak = std::max(peak, Load<int32_t>(values + i) & 0x7fffffff);
   return Load<float>(&peak);
+}
+
+StreamingCast FindStreamingCast() {
+#ifdef QDP_AVX2
+  if (__builtin_cpu_supports("avx2")) return StreamWithAvx2;
+#endif
+  return nullptr;
 }
 
 double ReduceAngle(double angle) {

@@ -40,6 +40,13 @@ Cast FindCast(Type from, Type to);
 // The largest magnitude, or NaN if there is one.
 float Peak(const float* values, int64_t count);
 
+// Casts float64 values to float32, stores them past the caches, and returns their `Peak`, all in
+// one loop. The caller fences the stores.
+using StreamingCast = float (*)(const std::byte* from, float* to, int64_t count);
+
+// Null if this processor or build has none.
+StreamingCast FindStreamingCast();
+
 // The same angle in [-pi, pi], for any finite size.
 double ReduceAngle(double angle);
 

@@ -123,12 +123,27 @@ void BlockSource::StageScaled(int64_t first, int64_t count, std::byte* out) {
         Scale(first, size, PeakExponent(row), out);
       if (!long_rows_.empty()) long_rows_[row].large_enough = true;
     } else {
-      // Tested first, since a store would take the cache line from the other threads.
-      if (peak >= kLeastPeak && !long_rows_[row].large_enough) long_rows_[row].large_enough = true;
-      if (peak > kGreatestPeak) long_rows_[row].too_large = true;
+      long_rows_[row].NotePeak(peak);
       Scale(first, size, long_rows_[row].exponent, out);
     }
   }
+}
+
+// For a piece of a long float64 row that needs no scaling, as far as is known.
+bool BlockSource::StageStreaming(int64_t first, int64_t count, std::byte* out) {
+  static const StreamingCast cast = FindStreamingCast();
+  if (!cast || long_rows_.empty() || type != Type::kFloat32 || blocks_.size() != 1) return false;
+  const std::byte* from = blocks_[0].Verbatim(Type::kFloat64);
+  LongRow& row = long_rows_[first / row_size];
+  if (!from || count >= row_size || row.exponent != 0) return false;
+  row.NotePeak(cast(from + first * sizeof(double), reinterpret_cast<float*>(out), count));
+  return true;
+}
+
+void BlockSource::LongRow::NotePeak(float of_piece) {
+  // Tested first, since a store would take the cache line from the other threads.
+  if (of_piece >= kLeastPeak && !large_enough) large_enough = true;
+  if (of_piece > kGreatestPeak) too_large = true;
 }
 
 // A row that is staged in pieces has a known peak only once all of them are done.

@@ -21,6 +21,11 @@ class Source {
   // Writes elements [first, first + count): whole rows, or a piece of one. Many threads call it.
   virtual void Stage(int64_t first, int64_t count, std::byte* out) = 0;
 
+  // The same, straight past the caches. False if it has no such way, and has written nothing.
+  virtual bool StageStreaming(int64_t /*first*/, int64_t /*count*/, std::byte* /*out*/) {
+    return false;
+  }
+
   virtual bool IsColumnMajor() const { return false; }
 
   // Whether `Stage` takes any run of elements, however long.
@@ -46,6 +51,7 @@ class BlockSource final : public Source {
   BlockSource(std::vector<View> blocks, int64_t row_size, Type type, Narrowing narrowing);
 
   void Stage(int64_t first, int64_t count, std::byte* out) override;
+  bool StageStreaming(int64_t first, int64_t count, std::byte* out) override;
   bool IsColumnMajor() const override;
   bool StagesAnyRun() const override { return narrowing_ == Narrowing::kCast; }
   const std::byte* Verbatim() const override;
@@ -54,6 +60,8 @@ class BlockSource final : public Source {
  private:
   // What is known of a row that is staged in pieces.
   struct LongRow {
+    void NotePeak(float of_piece);
+
     std::atomic<bool> large_enough{false}, too_large{false};
     int exponent = 0;
   };

@@ -55,8 +55,12 @@ void Tiling::Stage(int64_t begin, int64_t end, std::byte* out) const {
   alignas(64) std::byte cached[kTileBytes];
   for (int64_t tile = begin, first = First(begin); tile < end; ++tile) {
     const int64_t count = First(tile + 1) - first;
-    source_.Stage(first, count, streams_ ? cached : out);
-    if (streams_) StreamOut(out, cached, count * element_size_);
+    if (!streams_) {
+      source_.Stage(first, count, out);
+    } else if (!source_.StageStreaming(first, count, out)) {
+      source_.Stage(first, count, cached);
+      StreamOut(out, cached, count * element_size_);
+    }
     first += count;
     out += count * element_size_;
   }

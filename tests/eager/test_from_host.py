@@ -16,7 +16,7 @@ from qdp_jax._eager.job import prepare
 from qdp_jax._encodings.registry import resolve
 from qdp_jax._readers import Block
 from tests import oracle
-from tests.upload.common import LAYOUTS, SMALL_CHUNK, cpu_sharding, random
+from tests.upload.common import LAYOUTS, SMALL_CHUNK, TILE, cpu_sharding, random
 
 TOLERANCE = 5e-6
 
@@ -198,3 +198,16 @@ def test_the_stages_show_in_the_profiler(staged, tmp_path):
     planes = jax.profiler.ProfileData.from_file(str(path)).planes
     names = {event.name for plane in planes for line in plane.lines for event in line.events}
     assert {"qdp_jax.post", "qdp_jax.stage", "qdp_jax.encode"} <= names
+
+
+@pytest.mark.parametrize("layout", ["read_only", "unaligned"])
+@pytest.mark.parametrize("width", [TILE + 3, 2 * TILE + 21])
+@pytest.mark.parametrize("peak", [-1.0, -1e300, 1e-300, np.nan])
+def test_the_peak_of_a_long_row_is_found_in_any_column(peak, width, layout):
+    """Dense rows are narrowed by vectors, with single values at both ends of each tile."""
+    columns = np.r_[0:16, TILE - 8 : TILE, -16:0]
+    x = random(len(columns), width) * (1e-303 if peak == 1e-300 else 1e-3)
+    x[np.arange(len(columns)), columns] = peak
+    dense, strided = (qdp_jax.encode(LAYOUTS[k](x), invalid="nan") for k in (layout, "strided"))
+    np.testing.assert_array_equal(dense, strided)
+    assert np.isnan(dense).all() if np.isnan(peak) else np.isfinite(dense).all()
