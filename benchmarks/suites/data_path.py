@@ -30,6 +30,8 @@ from qdp_jax._upload import diagnostics
 
 Row = dict[str, Any]
 BATCH_SIZE = 64
+_BURST_CALLS = 10
+_PAUSE_SECONDS = 0.1
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -45,6 +47,7 @@ def run(quick: bool) -> Iterator[Row]:
     # Each call gets other rows, so that none finds them in the processor's cache.
     batches = list(rng.random((2, BATCH_SIZE, 2**10) if quick else (12, BATCH_SIZE, 2**16)))
     mahout = _mahout(batches[0].shape[1].bit_length() - 1)
+    yield _bursts(batches, mahout, rounds=1 if quick else 11)
     for busy_cores in (0, _CORES // 2):
         job = f"encode, {BATCH_SIZE} float64 rows, {busy_cores} of {_CORES} cores busy"
         with busy(busy_cores):
@@ -142,13 +145,47 @@ def busy(cores: int) -> Iterator[None]:
         yield
 
 
+def _bursts(
+    batches: list[np.ndarray], mahout: Callable[[np.ndarray], Any] | None, rounds: int
+) -> Row:
+    """A call's mean time in a burst that starts with threads asleep and caches cold.
+
+    Only a burst's end is awaited, since Mahout gives its memory back at each synchronisation.
+    """
+    turns = itertools.cycle(batches)
+
+    def burst_ms(encode: Callable[[np.ndarray], Any], wait: Callable, pause: float) -> float:
+        time.sleep(pause)
+        start = time.perf_counter()
+        for _ in range(_BURST_CALLS):
+            states = encode(next(turns))
+        wait(states)
+        return 1e3 * (time.perf_counter() - start) / _BURST_CALLS
+
+    check(np.asarray(qdp_jax.encode(batches[0]))[::7], batches[0][::7])
+    sides = {"ours": (qdp_jax.encode, jax.block_until_ready, _PAUSE_SECONDS)}
+    if mahout:
+        check(mahout(batches[0])[::7].cpu().numpy(), batches[0][::7])
+        sides["peer"] = mahout, _synchronize, _PAUSE_SECONDS
+        sides["warm peer"] = mahout, _synchronize, 0
+    times = [[burst_ms(*side) for side in sides.values()] for _ in range(rounds)]
+    ms = dict(zip(sides, np.median(times, 0).tolist(), strict=True))
+    job = f"encode, {BATCH_SIZE} float64 rows, in bursts of {_BURST_CALLS} after a pause"
+    more = {"peer with no pause, ms": ms.get("warm peer")}
+    return _row(job, ms["ours"], "Mahout", ms.get("peer"), **more)
+
+
+def _synchronize(_: Any) -> None:
+    sys.modules["torch"].cuda.synchronize()
+
+
 def _small_encodes(
     job: str, batches: list[np.ndarray], mahout: Callable[[np.ndarray], Any] | None, calls: int
 ) -> Row:
     peer = {}
     if mahout:
         check(mahout(batches[0])[::7].cpu().numpy(), batches[0][::7])
-        peer = _call_times(mahout, batches, calls // 6 + 1)
+        peer = _call_times(lambda x: _synchronize(mahout(x)), batches, calls // 6 + 1)
     check(np.asarray(qdp_jax.encode(batches[0]))[::7], batches[0][::7])
     more = _staging_times(batches, calls) | {"peer mean ms": peer.get("mean ms")}
     return _row(job, more.pop("ms"), "Mahout", peer.get("ms"), **more)
@@ -183,10 +220,4 @@ def _mahout(qubits: int) -> Callable[[np.ndarray], Any] | None:
     from qumat_qdp import QdpEngine
 
     engine = QdpEngine(0, precision="float32")
-
-    def encode(x: np.ndarray) -> Any:
-        states = torch.from_dlpack(engine.encode(x, qubits, "amplitude"))
-        torch.cuda.synchronize()
-        return states
-
-    return encode
+    return lambda x: torch.from_dlpack(engine.encode(x, qubits, "amplitude"))
