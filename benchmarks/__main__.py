@@ -22,6 +22,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import suites
+from qdp_jax.pallas_kernels.backend import installed
 
 
 def cell(value: Any) -> str:
@@ -56,6 +57,8 @@ def main() -> None:
         "jax": jax.__version__,
         "python": platform.python_version(),
     }
+    if jax.default_backend() == "gpu":
+        machine["triton"] = installed.triton_version()
     for name in arguments.suite or known:
         rows, start = [], time.monotonic()
         for row in importlib.import_module(f"benchmarks.suites.{name}").run(arguments.quick):

@@ -41,7 +41,7 @@ def save(axes: Axes, name: str) -> None:
 
 def training_step() -> None:
     rows, device = results("circuits")
-    rows = [row for row in rows if row.get("job") == "step, complex64"]
+    rows = [row for row in rows if row["job"] == "step, complex64" and "plain JAX, ms" in row]
     rows.sort(key=lambda row: row["qubits"])
     names = [
         f"{row['qubits']} qubits\nbatch {row['rows']:,}\n{row['times as fast']:.1f}× as fast"

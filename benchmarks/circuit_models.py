@@ -30,9 +30,9 @@ def step_of(model: Model) -> Any:
     return jax.jit(jax.value_and_grad(lambda weights, x: jnp.mean(model(weights, x) ** 2)))
 
 
-def ours(weights: jax.Array, x: jax.Array) -> jax.Array:
+def ours(weights: jax.Array, x: jax.Array, implementation: str | None = None) -> jax.Array:
     qubits = x.shape[1]
-    circuit = qdp_jax.Circuit(qubits).ry(x)
+    circuit = qdp_jax.Circuit(qubits, implementation=implementation).ry(x)
     for number, layer in enumerate(weights):
         circuit = circuit.rot(layer).cx(ring(number, qubits))
     return qdp_jax.expectation(circuit, every_z(qubits))

@@ -18,6 +18,8 @@ from benchmarks import circuit_models as models
 from benchmarks import timing, training_step
 
 GPU_SIZES = [(8, 256), (12, 256), (12, 4096), (16, 256), (20, 16)]
+# In complex64 only. Plain JAX's tables of indices would take gigabytes at the largest sizes.
+_FURTHER_SIZES, _LARGEST_SIZES = [(13, 2048), (14, 1024)], [(22, 4), (24, 1)]
 CPU_SIZES = [(12, 32)]
 _BLOCKS = 4, 6
 
@@ -45,8 +47,10 @@ def gradient_error(result: Any, reference: Any, bound: float) -> float:
 
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
-    yield from _training(sizes(quick), np.float32)
-    if quick or jax.default_backend() == "gpu":
+    is_full = jax.default_backend() == "gpu" and not quick
+    yield from _training(sizes(quick) + (_FURTHER_SIZES if is_full else []), np.float32)
+    if quick or is_full:
+        yield from _alone(_LARGEST_SIZES if is_full else sizes(quick))
         yield from map(_deep, sizes(quick))
         yield from (_readout(qubits, quick) for qubits in ([5] if quick else [8, 12, 16, 20]))
         with jax.enable_x64(True):
@@ -89,6 +93,24 @@ def _training(sizes: list[tuple[int, int]], real: Any) -> Iterator[dict[str, Any
             "gradients differ by": gradient_error(
                 calls["ours"](), calls[best](), 1e-10 if is_wide else 5e-5
             ),
+        }
+
+
+def _alone(sizes: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
+    """Steps with no peer. The plain-XLA engine checks them."""
+    sides = models.ours, functools.partial(models.ours, implementation="xla")
+    inputs = [jax.device_put(training_step.inputs(*size)) for size in sizes]
+    with ThreadPoolExecutor() as pool:
+        pending = [[pool.submit(_compiled, model, each) for model in sides] for each in inputs]
+    for (qubits, rows), arguments, futures in zip(sizes, inputs, pending, strict=True):
+        ours, plain = (functools.partial(future.result(), *arguments) for future in futures)
+        yield {
+            "job": "step, complex64",
+            "qubits": qubits,
+            "rows": rows,
+            "ms": step_ms({"ours": ours})["ours"],
+            "temporaries": _batches(ours.func, arguments[1]),
+            "gradients differ by": gradient_error(ours(), plain(), 5e-4),
         }
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import importlib.util
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +35,6 @@ class Case:
         is_headline = self.qubits in HEADLINE_QUBITS or self.width > 0
         self.has_peers = self.name in oracle.ENCODINGS and is_headline and not self.is_wide
         self.compiled: dict[str, Any] = {}
-        self.compile_s: float | None = None
 
     def load(self) -> None:
         real = "float64" if self.is_wide else "float32"
@@ -139,11 +137,7 @@ def run(quick: bool) -> Iterator[cases.Row]:
     every = _cases(quick)
     cases.in_parallel(Case.load, sorted(every, key=lambda case: -case.qubits))
     headline = [case for case in every if case.has_peers]
-    for case in headline:
-        start = time.perf_counter()
-        case.compile("ours")
-        case.compile_s = time.perf_counter() - start
-    jobs = [(case, "ours") for case in every if not case.compiled]
+    jobs = [(case, "ours") for case in every]
     types = [(c.name, c.qubits, c.dtype, c.x.shape, c.x.dtype) for c, _ in jobs]
     cases.fill_kernel_cache(_lower, types)
     jobs += [(case, who) for who in ("plain", "vmap") for case in headline]
@@ -184,6 +178,5 @@ def _row(case: Case, rate: dict[str, float], error: float, times: dict[str, floa
         "share": floor / times["ours"],
         **{f"{who} ms": times.get(who) for who in ("vmap", "plain", "Mahout")},
         "temporaries": case.compiled["ours"].memory_analysis().temp_size_in_bytes / out_bytes,
-        "compile s": case.compile_s,
         "error": error,
     }

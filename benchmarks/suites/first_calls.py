@@ -29,7 +29,22 @@ states = cases.encoder(name, qubits)(x).block_until_ready()
 print(time.perf_counter() - start)
 cases.check(name, states[-1], cases.expected(name, qubits, host[-1]), 5e-6)
 """
+_FIRST_STEP = """
+import sys, time
+import jax
+from benchmarks import circuit_models as models, training_step
+from benchmarks.suites.circuits import gradient_error
+
+weights, x = jax.device_put(training_step.inputs(int(sys.argv[2]), 256))
+(x + 1).block_until_ready()
+start = time.perf_counter()
+result = jax.block_until_ready(models.step_of(models.ours)(weights, x))
+print(time.perf_counter() - start)
+plain = models.step_of(lambda weights, x: models.ours(weights, x, "xla"))
+gradient_error(result, plain(weights, x), 1e-4)
+"""
 _JOBS = [
+    ("training step", 16),
     ("angle", 16),
     ("amplitude", 16),
     ("phase", 16),
@@ -47,7 +62,7 @@ def run(quick: bool) -> Iterator[cases.Row]:
     with tempfile.TemporaryDirectory() as folder, pool:
         # This gives Python's modules their bytecode, as `pip install` does.
         _seconds(folder, "iqp", 6, has_jax_cache=False)
-        yield from pool.map(lambda job: _row(folder, *job), _JOBS[:1] if quick else _JOBS)
+        yield from pool.map(lambda job: _row(folder, *job), _JOBS[1:2] if quick else _JOBS)
 
 
 def _row(folder: str, name: str, qubits: int) -> cases.Row:
@@ -71,5 +86,6 @@ def _seconds(folder: str, name: str, qubits: int, has_jax_cache: bool) -> float:
         "PYTHONPYCACHEPREFIX": f"{folder}/python",
         "PYTHONDONTWRITEBYTECODE": "",
     }
-    command = [sys.executable, "-c", _FIRST_CALL, name, str(qubits)]
+    script = _FIRST_STEP if name == "training step" else _FIRST_CALL
+    command = [sys.executable, "-c", script, name, str(qubits)]
     return float(subprocess.check_output(command, env=os.environ | settings))

@@ -17,7 +17,7 @@ from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
-from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile
+from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile, float64_dot_lines
 
 
 class _Sheets:
@@ -27,7 +27,9 @@ class _Sheets:
         self.tile = tile
         # A thread has two neighbouring columns of a dot's result, but moves 16 bytes at a time.
         # So in complex128 the second lies after the first of all these threads.
-        self.threads = 32 * min(tile.warps, tile.height // 16) if real == jnp.float64 else 1
+        self.threads = 1
+        if real == jnp.float64:
+            self.threads = 32 * min(tile.warps, tile.height // float64_dot_lines())
         # Tiny states are padded to the least that a dot takes.
         self.width = max(1 << tile.column_bits, hadamard.MIN_SIDE * tile.transforms_columns)
         self.in_fragments = tile.transforms_columns and tile.row_bits > 0

@@ -206,7 +206,7 @@ def _first_diagonal_tile(qubits: int, narrow: bool, has_later_phases: bool) -> D
         columns = max(min(qubits, 4), qubits - 2)
         height = 32 if qubits <= 4 else 16
         warps = 2 if not narrow and qubits >= 6 else 1
-        if warps == 2 and _has_tall_float64_dots():
+        if warps == 2 and float64_dot_lines() == 16:
             # Warps that cannot share out the lines need a wide sheet, to share out its columns.
             columns = 5
         if narrow and qubits == 7 and not has_later_phases:
@@ -219,13 +219,13 @@ def _first_diagonal_tile(qubits: int, narrow: bool, has_later_phases: bool) -> D
         bits = min(qubits, 12 if qubits <= 20 else 13)
     side = bits // 2 if narrow else 4
     warps = 4 if side == 6 else 2 if not narrow and bits == 10 else 1
-    rows = 5 if warps == 2 and _has_tall_float64_dots() else side
+    rows = 5 if warps == 2 and float64_dot_lines() == 16 else side
     return DiagonalTile(1 << rows, side, side, rows, bits - rows - side, warps, True)
 
 
-def _has_tall_float64_dots() -> bool:
-    """Whether a warp takes 16 lines of a float64 dot, so that two on 16 would repeat each other.
+def float64_dot_lines() -> int:
+    """How many lines of a float64 dot a warp takes: 16 with Triton 3.6, and 8 with 3.9.
 
-    So it is with Triton 3.6. With 3.9 a warp takes 8, and taller sheets are slower.
+    Two warps on so few lines would repeat each other, and sheets taller than they need are slower.
     """
-    return (installed.triton_version() or "").startswith("3.6.")
+    return 16 if (installed.triton_version() or "").startswith("3.6.") else 8

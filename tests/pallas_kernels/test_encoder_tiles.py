@@ -213,7 +213,9 @@ def test_teams_that_fill_the_device(qubits):
 def test_complex128_sheets_for_either_dot(
     qubits, is_tall, invalid, implementation, monkeypatch, x64
 ):
-    monkeypatch.setattr(diagonal_tiles, "_has_tall_float64_dots", lambda: is_tall)
+    for module in "tiles", "diagonal_pass":
+        name = f"qdp_jax.pallas_kernels.diagonal.{module}.float64_dot_lines"
+        monkeypatch.setattr(name, lambda: 16 if is_tall else 8)
     x = oracle.sample("angle", qubits, (19 if qubits == 6 else 3,), dtype=np.float64)
     x[1, -1] = np.inf
     with mock.patch.object(diagonal_states, "diagonal_pass", wraps=diagonal_pass) as passes:

@@ -188,6 +188,21 @@ def test_the_same_layer_a_thousand_times_keeps_the_norm():
     np.testing.assert_allclose(np.linalg.norm(states, axis=1), 1, atol=8e-5)
 
 
+@pytest.mark.gpu
+def test_thirty_qubits(large):
+    x = np.linspace(0.1, 2.9, 30, dtype=np.float32)
+
+    def value(x):
+        return qdp_jax.expectation(qdp_jax.Circuit(30).ry(x).cx((0, 29)), "Z29")
+
+    with in_shares(is_joined=False):
+        actual, gradient = jax.jit(jax.value_and_grad(value))(x)
+    expected = np.zeros(30)
+    expected[[0, 29]] = -np.sin(x[[0, 29]]) * np.cos(x[[29, 0]])
+    np.testing.assert_allclose(actual, np.cos(x[0]) * np.cos(x[29]), atol=1e-5)
+    np.testing.assert_allclose(gradient, expected, atol=1e-5)
+
+
 def training(qubits, rows, real=np.float32):
     calls = layered_calls(0, qubits, rows, 1, real)
     cotangents = random_states(0, rows, qubits, np.result_type(real, 1j))

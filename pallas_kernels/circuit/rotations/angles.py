@@ -56,7 +56,7 @@ def angles_of(tables: Tables, row_inputs: RowInputs, rows: int) -> Angles:
         tangents=tangents,
         size=_inverse_root(jnp.prod(1 + tangents * tangents, 1, keepdims=True)),
         quarter_turns=k.sum(1, keepdims=True, dtype=jnp.int32),
-        flips=jnp.bitwise_xor.reduce(odd_masks, 1, keepdims=True),
+        flips=jnp.bitwise_xor.reduce(odd_masks, axis=1, keepdims=True),
     )
 
 

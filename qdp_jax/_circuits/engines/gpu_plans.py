@@ -55,12 +55,11 @@ def launches_for(
 
 
 def _steps_cost(tables: launches.Tables, visit_cost: int) -> int:
-    cost = 0
-    for _, rounds in tables:
-        flags = steps.Table.of(rounds).flags
-        cost += visit_cost * len(rounds) + _TRANSFORM * np.count_nonzero(flags & steps.TRANSFORMS)
-        cost += _SLOT_OF_PHASES * np.count_nonzero(flags & steps.HAS_TERMS)
-    return cost
+    visits = sum(len(rounds) for _, rounds in tables)
+    flags = [flag for _, rounds in tables for flag in steps.Table.of(rounds).flags.ravel().tolist()]
+    transforms = sum(1 for flag in flags if flag & steps.TRANSFORMS)
+    with_terms = sum(1 for flag in flags if flag & steps.HAS_TERMS)
+    return visit_cost * visits + _TRANSFORM * transforms + _SLOT_OF_PHASES * with_terms
 
 
 def _rotations_cost(visits: Sequence[plan.Visit], visit_cost: int) -> int:
