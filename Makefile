@@ -26,7 +26,7 @@ docs: $(VENV)/site-tools
 
 # The charts, and what the tutorial's code draws.
 pictures: $(call STAMP,pictures)
-	$(BIN)/python -m benchmarks.chart
+	$(BIN)/python -m benchmarks.figures
 	mkdir -p build/tutorial
 	awk '/^```/ { is_code = /python/; next } is_code' docs/tutorial.md > build/tutorial/tutorial.py
 	cd build/tutorial && $(abspath $(BIN))/python tutorial.py

@@ -90,7 +90,7 @@ def main() -> None:
     predicted = model.predict(fidelities[np.ix_(test, train)])
 
     print(f"Device:          {states.device.device_kind}")
-    print(f"Implementation:  {'Pallas kernels' if uses_kernel else 'plain XLA'}")
+    print(f"Encoder:         {'Pallas kernels' if uses_kernel else 'plain XLA'}")
     print(f"States:          {len(states):,} of {states.shape[1].bit_length() - 1} qubits")
     print(f"From the file:   {file_ms:.2f} ms, {len(states) / file_ms * 1e3:,.0f} states/s")
     print(f"On the device:   {device_ms:.2f} ms, {len(states) / device_ms * 1e3:,.0f} states/s")

@@ -16,14 +16,14 @@ class Place:
     def __init__(self, tile: MirroredTile) -> None:
         self.tile = tile
         self.team = pl.program_id(0) >> tile.outer_bits
-        self.member = pl.program_id(0) & (1 << tile.outer_bits) - 1
-        self.state = self.team >> tile.summed_bits - tile.step_bits
+        self.member = pl.program_id(0) & ((1 << tile.outer_bits) - 1)
+        self.state = self.team >> (tile.summed_bits - tile.step_bits)
         self.is_odd = self.team & 1
-        self._start = (self.team >> 1 << tile.step_bits) & (1 << tile.summed_bits - 1) - 1
+        self._start = (self.team >> 1 << tile.step_bits) & ((1 << (tile.summed_bits - 1)) - 1)
 
     def y(self, step: jax.Array | int) -> jax.Array:
         low = _gray(self._start + step)
-        return low + ((parity(low) ^ self.is_odd) << self.tile.summed_bits - 1)
+        return low + ((parity(low) ^ self.is_odd) << (self.tile.summed_bits - 1))
 
     def block(self, step: jax.Array) -> jax.Array:
         """The first of the real values that the team makes at this step."""

@@ -89,7 +89,7 @@ def _transform_strip(
     tile = place.tile
     width = tile.step_size >> tile.outer_bits
     # With this bound LLVM sees that no address overflows, and keeps one for all lines, not 64.
-    y = place.y(step) & (1 << tile.summed_bits) - 1
+    y = place.y(step) & ((1 << tile.summed_bits) - 1)
     start = y * (tile.step_size << tile.outer_bits) + place.member * width
     columns = start + positions(width, 1) + positions(1 << tile.outer_bits, 0) * tile.step_size
     # A thread holds every line of its columns, so that no value passes through shared memory.

@@ -39,7 +39,7 @@ class Handlers:
         if not built:
             return (
                 f"{_FILE_NAME} was not built. Reinstall qdp-jax with a C++17 compiler on the PATH "
-                "and QDP_NO_FFI unset"
+                "and QDP_NO_FFI unset. If Python starts in a clone, it imports that instead"
             )
         try:
             loaded = ctypes.CDLL(str(max(built, key=lambda path: path.stat().st_mtime)))

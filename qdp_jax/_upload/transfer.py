@@ -16,7 +16,7 @@ from qdp_jax._core.programs import compiled
 from qdp_jax._upload import native, slots, stats
 
 # Below this many bytes of input the handler gains too little to pay for its set-up, and for
-# compiling `upload` at each new shape. docs/upload.md has the figures.
+# compiling `upload` at each new shape. The `upload` benchmark measures this.
 DIRECT_BYTES = 64 << 10
 # The size of a landing buffer in ffi/upload/device.h: what can be copied while kernels run.
 PART_BYTES = 64 << 20

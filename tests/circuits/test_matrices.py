@@ -106,7 +106,7 @@ def test_fused_sets_give_what_their_gates_do(seed):
         calls.append(("unitary", (wires[:size], controls), random_unitaries(rng, 1 << size)))
         calls += [("cx", [tuple(wires[:2])], None)] * (rng.random() < seed / 60)
     evolve, (_, shared) = circuit_of(6, calls)._contents().evolution(tuple(range(6)), Phases.ALL)
-    state, entries = np.eye(64, dtype=complex)[0], np.append(0, shared)
+    state, entries = np.eye(64, dtype=complex)[0], np.concatenate([[0.0], shared])
     for places, (columns, _) in blocks_of(evolve.recipe.schedule(False).direct_gates, 6, 4):
         lines, groups = (
             np.bitwise_xor.reduce([(np.arange(count) >> k & 1) * x for k, x in enumerate(images)])

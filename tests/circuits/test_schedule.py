@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qdp_jax import Circuit
-from qdp_jax._circuits.engines.gpu import _entries
+from qdp_jax._circuits.engines.gpu_plans import _entries
 from qdp_jax._circuits.gates import GATES, PAULI_ROTATION, Gate, parts_of
 from qdp_jax._circuits.schedule import Phases, schedule
 from qdp_jax.pallas_kernels.circuit import launches, steps

@@ -12,6 +12,7 @@ import pytest
 import qdp_jax
 from qdp_jax.pallas_kernels.circuit import order
 from qdp_jax.pallas_kernels.circuit.rotations import kernel, plan, tiles
+from qdp_jax.pallas_kernels.circuit.rotations.tables import Tables
 from qdp_jax.pallas_kernels.circuit.steps import Entry
 from tests.circuits import oracle
 from tests.circuits.common import (
@@ -85,6 +86,17 @@ def test_it_is_chosen_where_it_is_quicker():
     assert kernels_of(13, layered_calls(0, 13, 2, 2)) == {"qdp_circuit"}
     assert kernels_of(14, layered_calls(0, 14, 2, 2), "sm_100") == {"qdp_circuit"}
     assert kernels_of(14, wide) == {"qdp_circuit"}
+    stretch = [*layered_calls(0, 14, 2, 9), ("unitary", ((0,), ()), np.eye(2, dtype="F"))]
+    assert kernels_of(14, stretch * 3) == {"qdp_circuit", "qdp_matrix"}
+
+
+def test_no_share_has_many_gradients_to_keep():
+    """The first steps need few visits, and so crowd their phases into those."""
+    rng, tile = np.random.default_rng(0), tiles.tile_for(np.dtype("F"), is_backward=True)
+    masks = [[8]] * 200 + rng.integers(1, 1 << 16, (200, 16)).tolist()
+    visits = plan.visits_for([[Entry(mask, 0) for mask in step] for step in masks], False, 16, tile)
+    (shares,) = kernel.RotationKernel(16, np.dtype("F"), False, TARGET, tile).launches(visits)
+    assert Tables(*shares.tables).phase_codes.shape[1] <= kernel._MOST_STAGES_WITH_PHASES
 
 
 @contextlib.contextmanager

@@ -50,9 +50,15 @@ class RotationKernel:
         return order.can_join(self.target) and is_small
 
     def launches(self, visits: Sequence[Visit]) -> list[launches.Launches]:
-        phases = sum(1 for visit in visits for stage in visit.stages if stage.phases)
-        shares = max(pl.cdiv(len(visits), _MOST_VISITS), pl.cdiv(phases, _MOST_STAGES_WITH_PHASES))
-        each = pl.cdiv(len(visits), shares)
+        """Equal shares, as few as keep every one within the limits."""
+        phases = [sum(1 for stage in visit.stages if stage.phases) for visit in visits]
+        each = min(len(visits), _MOST_VISITS)
+        while _most_in_a_share(phases, each) > _MOST_STAGES_WITH_PHASES:
+            each -= 1
+        # As many smaller shares leave fewer empty visits in the last.
+        even = pl.cdiv(len(visits), pl.cdiv(len(visits), each))
+        if _most_in_a_share(phases, even) <= _MOST_STAGES_WITH_PHASES:
+            each = even
         tables = tables_of(visits, self.tile, each if self.is_joined else 1, each)
         return [launches.Launches((), list(tables))]
 
@@ -69,6 +75,10 @@ class RotationKernel:
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """As `StepKernel.launch`, for one share's `Tables`. Gradients with no term are rubbish."""
         return _run_share(self, Tables(*arrays), row_inputs, list(states))
+
+
+def _most_in_a_share(counts: Sequence[int], each: int) -> int:
+    return max(sum(counts[first : first + each]) for first in range(0, len(counts), each))
 
 
 class _Inputs(NamedTuple):

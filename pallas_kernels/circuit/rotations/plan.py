@@ -11,7 +11,8 @@ import numpy as np
 from qdp_jax.pallas_kernels.circuit.rotations.tiles import Tile
 from qdp_jax.pallas_kernels.circuit.steps import Entry, Steps
 
-# A rotation may enlarge the values by √2 until the store, and a visit's flags must fit a word.
+# A rotation may enlarge the values by √2 until the store. A last exchange may add one more stage,
+# and `tables.STAGE_COUNT` has room for seven.
 _MOST_STAGES = 6
 # How many of the waiting terms a stage chooses from.
 _WINDOW = 192
@@ -48,7 +49,7 @@ class _Ready(NamedTuple):
 
 
 def visits_for(steps: Steps, starts_with_x: bool, qubits: int, tile: Tile) -> list[Visit]:
-    """The steps are of Z products and of X products in turn."""
+    """The steps are of Z products and of X products in turn. No X product's mask is 0."""
     waiting = _Waiting(
         _Term(entry, number % 2 != starts_with_x)
         for number, step in enumerate(steps)
@@ -147,11 +148,15 @@ def _placed(
     high_span = _Span(mask >> tile.low for mask in masks.values())
     placed: dict[int, int] = {}
     for position, mask in offered.items():
-        if mask not in place_of and free:
-            if high_span.add(mask >> tile.low):
-                place_of[mask] = free.pop()
-            elif mask >> tile.low == 0 and free[0] in tile.lane_places and low_span.add(mask):
-                place_of[mask] = free.popleft()
+        is_low = mask >> tile.low == 0
+        needs_place = mask not in place_of and bool(free)
+        if needs_place and not is_low and mask >> tile.low not in high_span:
+            high_span.add(mask >> tile.low)
+            # The places within a warp come first, and are given away last.
+            place_of[mask] = free.pop()
+        elif needs_place and is_low and mask not in low_span and free[0] in tile.lane_places:
+            low_span.add(mask)
+            place_of[mask] = free.popleft()
         if place_of.get(mask) in places:
             placed.setdefault(place_of[mask], position)
     return placed
@@ -159,9 +164,12 @@ def _placed(
 
 def _completed(masks: dict[int, int], qubits: int) -> list[int]:
     """The masks at their places, and at each other place the lowest bit that is independent."""
-    span = _Span(masks.values())
-    bits = (1 << bit for bit in range(qubits) if span.add(1 << bit))
-    return [masks[place] if place in masks else next(bits) for place in range(qubits)]
+    span, bits = _Span(masks.values()), collections.deque[int]()
+    for bit in range(qubits):
+        if 1 << bit not in span:
+            span.add(1 << bit)
+            bits.append(1 << bit)
+    return [masks[place] if place in masks else bits.popleft() for place in range(qubits)]
 
 
 class _Span:
@@ -172,9 +180,12 @@ class _Span:
         for mask in masks:
             self.add(mask)
 
-    def add(self, mask: int) -> bool:
-        """Whether the span grows."""
-        rest = functools.reduce(lambda x, other: min(x, x ^ other), self._basis, mask)
-        if rest:
+    def __contains__(self, mask: int) -> bool:
+        return self._rest(mask) == 0
+
+    def add(self, mask: int) -> None:
+        if rest := self._rest(mask):
             self._basis.append(rest)
-        return rest != 0
+
+    def _rest(self, mask: int) -> int:
+        return functools.reduce(lambda x, other: min(x, x ^ other), self._basis, mask)

@@ -73,10 +73,12 @@ def tables_of(visits: Sequence[Visit], tile: Tile, each_launch: int, each_share:
     )
     tables = Tables(*(np.zeros(shape, np.int32) for shape in shapes))
     lines_of_launch = np.array([stage_lines, phase_lines])
+    # A kernel is given one share's tables, so it counts lines from that share's first.
+    lines_of_share = each_share // each_launch * lines_of_launch
     for number, launch in enumerate(launches):
         lines = number * lines_of_launch
         for position, visit in enumerate(launch, number * each_launch):
-            tables.first_lines[position] = lines % (each_share // each_launch * lines_of_launch)
+            tables.first_lines[position] = lines % lines_of_share
             lines = _fill(tables, position, lines, visit, tile)
     return Tables(*(x.reshape(count // each_share, -1, x.shape[1]) for x in tables))
 

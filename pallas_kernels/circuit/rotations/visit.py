@@ -176,6 +176,7 @@ class Visitor:
         ]
 
     def _store_gradient(self, ref: Any, held: _Held, line: jax.Array, sums: jax.Array) -> None:
+        """The tables are those of a whole share, but the gradients are this launch's alone."""
         count = sums.shape[1]
         line_in_launch = jax.lax.rem(line, jnp.int32(ref.shape[1] // count))
         columns = line_in_launch * count + positions(count, 1)

@@ -14,27 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from qdp_jax._circuits.engines import diagonal_steps, gpu_matrices, gpu_paulis, gpu_plans
-from qdp_jax._circuits.engines.diagonal_steps import Step
-from qdp_jax._circuits.engines.gpu_plans import Kernel
+from qdp_jax._circuits.engines.gpu_plans import Ends, Kernel
 from qdp_jax._circuits.engines.interface import Cotangents, Engine, Inputs, Wanted
 from qdp_jax._circuits.observables import Pauli
-from qdp_jax._circuits.schedule import DirectGate, Schedule, Terms
+from qdp_jax._circuits.schedule import Schedule
 from qdp_jax._core import programs
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import launches, steps
 from qdp_jax.pallas_kernels.circuit.step_kernel import StepKernel
 from qdp_jax.pallas_kernels.circuit.visit import RowInputs
-
-# Between matrices, this many steps or fewer take tables of one shape under `jit` too.
-_MOST_UNIFORM_STEPS = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stretch:
-    """Steps with a transform between each two, and the matrices that follow them."""
-
-    steps: list[Terms]
-    matrices: Sequence[DirectGate]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +48,11 @@ class GpuEngine(Engine):
         def launch(kernel: Kernel, tiles: Sequence[int], tables: Any, states: Any) -> jax.Array:
             return _in_place(_apply, (kernel, tiles), states, tables, rows)
 
-        stretches = _stretches(diagonal_steps.steps_of(schedule))
+        stretches = gpu_plans.stretches_of(diagonal_steps.steps_of(schedule), schedule, is_eager)
         for stretch in stretches:
             is_first = stretch is stretches[0]
-            is_uniform = is_eager or _is_short(stretch, schedule)
-            loads = not (is_first and starts_uniform)
-            kernel, listed = gpu_plans.launches_for(
-                step_kernel, stretch.steps, is_uniform, is_backward=False, is_whole=loads
-            )
+            ends = Ends(is_backward=False, loads=not (is_first and starts_uniform), stores=True)
+            kernel, listed = gpu_plans.launches_for(step_kernel, stretch, ends)
             if is_first and not listed:
                 states = _called(_masked, (kernel.fills_with_nan,), rows, states)
             states = launches.in_turn(listed, functools.partial(launch, kernel), states)
@@ -94,15 +79,14 @@ class GpuEngine(Engine):
             return _in_place(_undo, (kernel, tiles), carry, tables, rows)
 
         every_step = diagonal_steps.steps_of(schedule)
-        stretches = _stretches(diagonal_steps.to_undo(every_step, wanted, inputs.own.shape[1]))
+        undone = diagonal_steps.to_undo(every_step, wanted, inputs.own.shape[1])
+        stretches = gpu_plans.stretches_of(undone, schedule, is_eager)
         pair, totals = [states, cotangents], diagonal_steps.zero_totals(inputs, wanted)
         for stretch in reversed(stretches):
-            is_uniform = is_eager or _is_short(stretch, schedule)
             stores = wanted.initial or stretch is not stretches[0]
-            kernel, listed = gpu_plans.launches_for(
-                step_kernel, stretch.steps, is_uniform, is_backward=True, is_whole=stores
-            )
-            # Only the steps' kernel leaves invalid rows out. This is also the copy to work in.
+            ends = Ends(is_backward=True, loads=True, stores=stores)
+            kernel, listed = gpu_plans.launches_for(step_kernel, stretch, ends)
+            # Only the steps' kernels leave invalid rows out. This is also the copy to work in.
             if stretch is stretches[-1] and (is_eager or stretch.matrices or not listed):
                 pair = [_called(_masked, (False,), rows, x) for x in pair]
             loops = gpu_matrices.loops_of(stretch.matrices, schedule.qubits, inputs, is_eager)
@@ -125,10 +109,6 @@ class GpuEngine(Engine):
 
 def _is_eager(inputs: Inputs) -> bool:
     return not isinstance(inputs.own, jax.core.Tracer)
-
-
-def _is_short(stretch: _Stretch, schedule: Schedule) -> bool:
-    return bool(schedule.direct_gates) and len(stretch.steps) <= _MOST_UNIFORM_STEPS
 
 
 def _called(
@@ -171,19 +151,6 @@ def _undo(kernel: Kernel, tiles: Sequence[int], carry: Any, tables: Any, rows: R
     for codes, each in zip(kernel.codes(tables), sums, strict=True):
         totals = {first: _added(x, first, each, codes.ravel()) for first, x in totals.items()}
     return pair, totals
-
-
-def _stretches(listed: Sequence[Step]) -> list[_Stretch]:
-    stretches, current = [], []
-    for terms, matrices in listed:
-        current.append(terms)
-        if matrices:
-            stretches.append(_Stretch(current, matrices))
-            # The next step still needs its transform.
-            current = [Terms.of([])]
-    if listed and not listed[-1].matrices:
-        stretches.append(_Stretch(current, ()))
-    return stretches
 
 
 def _added(total: jax.Array, first_column: int, sums: jax.Array, codes: Any) -> jax.Array:
