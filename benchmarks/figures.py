@@ -170,6 +170,11 @@ def gpu_peers() -> str:
 
 
 @region
+def custatevec() -> str:
+    return table(rows("custatevec"), SIZE | {"qdp_jax": "ms", "cuStateVec": "cuStateVec, ms"})
+
+
+@region
 def cpu_steps() -> str:
     steps = rows("cpu_engine", job="step", qubits="4|8|12|16|20")
     peers = rows("cpu_peers", dtype="complex128")

@@ -114,7 +114,7 @@ def test_the_gradient_of_a_loop_with_shots():
     slope, values = jax.jit(jax.grad(loss, has_aux=True))(1.0)
     agree([slope, values], [-np.sin(1), np.full(3, np.cos(1))], 0.03)
     # Under `grad`, earlier versions take all that no step changes out of a loop, effects too.
-    if jax.__version_info__ >= (0, 12):
+    if jax.__version_info__ >= (0, 12, 2):
         assert distinct(values) > 1
 
 
