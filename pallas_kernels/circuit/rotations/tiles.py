@@ -69,7 +69,7 @@ class Tile:
 
 
 def tile_for(dtype: np.dtype, is_backward: bool) -> Tile:
-    """The fastest on Hopper. In complex64, a multiprocessor holds four programs of each."""
+    """The fastest on an H200. In complex64, a multiprocessor holds four programs of each."""
     if dtype == np.complex128:
         registers = None if is_backward else 168
         return Tile(low=2, exchanged=4, in_thread=4, phase_cost=3.5, most_registers=registers)

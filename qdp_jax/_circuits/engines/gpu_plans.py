@@ -25,7 +25,7 @@ Kernel = StepKernel | RotationKernel
 _MOST_UNIFORM_STEPS = 16
 # Each plan of rotations compiles a kernel of its own, where transforms share a few.
 _MOST_PLANS = 2
-# Microseconds on an H100 for 2**24 amplitudes, forward and back. Only their ratios matter.
+# Rough microseconds on Hopper for 2**24 amplitudes, forward and back. Only their ratios matter.
 _VISIT_IN_CACHE, _VISIT_IN_MEMORY = 70, 220
 _TRANSFORM, _SLOT_OF_PHASES = 55, 75
 _STAGE, _STAGE_OF_PHASES = 55, 35
