@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax.pallas_kernels.backend import primitives
 
 Index = jax.Array | int
@@ -66,13 +67,16 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     return first & second
 
 
-def only_if(flag: jax.Array, function: Callable[[Any], Any], operand: Any) -> Any:
+def only_if(flag: jax.Array, function: Callable[[jax.Array, Any], Any], operand: Any) -> Any:
     """A loop that runs once or not at all. Across an `if`, Triton keeps values in several layouts.
+
+    `function` first takes the loop's counter, which is zero. Triton may move a load out of the
+    loop, and so make it every time, unless its index has that counter added.
 
     An outer loop must not carry `flag`: Triton 3.6 takes a value that only bounds a loop for
     unused, and keeps the first.
     """
-    return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(flag, 1), lambda _, x: function(x), operand)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(flag, 1), function, operand)
 
 
 def max_contiguous(index: jax.Array, runs: Sequence[int]) -> jax.Array:
@@ -83,6 +87,11 @@ def max_contiguous(index: jax.Array, runs: Sequence[int]) -> jax.Array:
 def ptx(instruction: str, value: jax.Array) -> jax.Array:
     """Applies one of NVIDIA's instructions, such as "sin.approx.ftz.f32", to float32 values."""
     return primitives.ptx_p.bind(value, instruction=instruction)
+
+
+def ptx_phasor(radians: jax.Array) -> Pair:
+    """NVIDIA's own cosine and sine of float32 values. Within ±π they err by under 5e-7."""
+    return Pair(ptx("cos.approx.ftz.f32", radians), ptx("sin.approx.ftz.f32", radians))
 
 
 def _broadcast(rows: Any, columns: Any, mask: Any, shape: Any = ()) -> tuple[Any, Any, Any]:

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qdp_jax.pallas_kernels.backend.launch import launch
+
 Carry = TypeVar("Carry")
+Results = TypeVar("Results")
 Tables = Sequence[tuple[int, np.ndarray]]
 _LONGEST_SUM, _FEW_SUMS = 256, 512
 
@@ -40,17 +43,17 @@ def joined(tables: Tables, most_slots: int) -> list[Launches]:
 
 def in_turn(
     kernels: Sequence[Launches],
-    launch: Callable[[tuple[int, ...], Sequence[Any], Carry], Carry],
+    run: Callable[[tuple[int, ...], Sequence[Any], Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    """Calls `launch` with the tiles and tables of each kernel's first launch, then second, ...
+    """Calls `run` with the tiles and tables of each kernel's first launch, then second, ...
 
     The later kernels may have one launch fewer.
     """
 
     def once_each(carry: Carry, tables: Any) -> tuple[Carry, None]:
         for kernel, each in zip(kernels, tables, strict=False):
-            carry = launch(kernel.tiles, each, carry)
+            carry = run(kernel.tiles, each, carry)
         return carry, None
 
     def part(index: Any, kernels: Sequence[Launches]) -> Any:
@@ -62,6 +65,20 @@ def in_turn(
     elif looped:
         carry, _ = once_each(carry, part(0, kernels))
     return once_each(carry, part(-1, [k for k in kernels if len(k.tables[0]) > looped]))[0]
+
+
+def launch_in_place(
+    kernel: Callable[[Any, Results], None], inputs: Any, results: Results, **options: Any
+) -> Results:
+    """`launch` for records of arrays. Both begin with the same `states` and `queues`."""
+
+    def body(*refs: Any) -> None:
+        kernel(*jax.tree.unflatten(jax.tree.structure((inputs, results)), refs))
+
+    aliases = {k: k for k in range(len(jax.tree.leaves((inputs.states, inputs.queues))))}
+    operands, types = jax.tree.leaves(inputs), jax.tree.leaves(results)
+    outputs = launch(body, operands, types, aliases=aliases, **options)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
 def summed(parts: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from qdp_jax._arithmetic.pairs import Pair, deinterleave, interleave
 from qdp_jax._arithmetic.scaling import scale_for
 from qdp_jax._arithmetic.signs import Signs, sign_of
 from qdp_jax.pallas_kernels import fragments
-from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, ptx, store
+from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, prefetch, store
 from qdp_jax.pallas_kernels.circuit.tiles import THREAD_BITS, Tile
 
 # What `Signs` multiplies is brought to this size, or up to twice it: the top of float16's range.
@@ -23,10 +23,6 @@ _SECTOR_BYTES = 32
 def sign_table(height: int, width: int, real: Any) -> jax.Array:
     """Entry m has the signs of mask m. Looking them up costs less than counting bits."""
     return jnp.asarray(hadamard.hadamard_matrix(ceil_log2(max(height, width)), real))
-
-
-def ptx_phasor(radians: jax.Array) -> Pair:
-    return Pair(ptx("cos.approx.ftz.f32", radians), ptx("sin.approx.ftz.f32", radians))
 
 
 class Scale(NamedTuple):

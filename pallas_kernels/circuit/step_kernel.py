@@ -11,7 +11,6 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.backend import tickets
-from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import launches, order, steps
 from qdp_jax.pallas_kernels.circuit.sheet import Sheet, sign_table
@@ -143,24 +142,16 @@ def _launch(
         tables=[table.reshape(-1, table.shape[2]) for table in tables],
         matrices=[matrices_for(each, real) for each in plan.tiles],
     )
-    results = _Results(states, queues, gradients)
-
-    def kernel(*refs: Any) -> None:
-        _kernel(plan, *jax.tree.unflatten(jax.tree.structure((inputs, results)), refs))
-
-    in_place = len(jax.tree.leaves((states, queues)))
-    outputs = launch(
-        kernel,
-        jax.tree.leaves(inputs),
-        jax.tree.leaves(results),
+    returned = launches.launch_in_place(
+        functools.partial(_kernel, plan),
+        inputs,
+        _Results(states, queues, gradients),
         name="circuit_backward" if is_backward else "circuit",
         programs=plan.visits * tile.programs(rows),
         warps=tile.warps,
         target=plan.target,
-        aliases={k: k for k in range(in_place)},
         most_registers=_most_registers(tile, real, is_backward),
     )
-    returned = jax.tree.unflatten(jax.tree.structure(results), outputs)
     if not is_backward:
         return list(returned.states), []
     shape = rows, 1 << tile.outer_bits, -1

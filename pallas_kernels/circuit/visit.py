@@ -1,6 +1,5 @@
 """What one program does: it takes a block of the states through a table of slots, or back."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from qdp_jax._arithmetic.pairs import Pair
-from qdp_jax.pallas_kernels.backend.ops import both, load, only_if, positions, store
+from qdp_jax.pallas_kernels.backend.ops import both, load, only_if, positions, ptx_phasor, store
 from qdp_jax.pallas_kernels.circuit import steps
 from qdp_jax.pallas_kernels.circuit.float16_range import Scaled, Unscaled
-from qdp_jax.pallas_kernels.circuit.sheet import Sheet, ptx_phasor
+from qdp_jax.pallas_kernels.circuit.sheet import Sheet
 from qdp_jax.pallas_kernels.circuit.transform import swapped_back, transformed
 
 
@@ -100,7 +99,7 @@ def visit(
         turns = phases(slot)
         masks = load(table, slot, positions(width, 0))
 
-        def transform(carry: _Transforming) -> _Transforming:
+        def transform(_: jax.Array, carry: _Transforming) -> _Transforming:
             turns = carry.turns
             # The flags' top bits are zero. Unless the turns seem to change in this loop, Triton
             # moves each of their loads through shared memory at once, and so waits for it. That
@@ -109,7 +108,7 @@ def visit(
                 turns = turns + (flags >> 30)
             return _Transforming(tuple(transformed(tile, matrices, x) for x in carry.values), turns)
 
-        def rotate(values: Sequence[Pair]) -> Sequence[Pair]:
+        def rotate(_: jax.Array, values: Sequence[Pair]) -> Sequence[Pair]:
             signs = sheet.signs(masks, refs.signs)
             if not is_backward:
                 return (values[0].times(signs.phasors(turns, fast_phasor)),)
@@ -127,9 +126,7 @@ def visit(
 
     values = jax.lax.fori_loop(jnp.int32(0), jnp.int32(slot_count), one_slot, held.values)
     if tile.swaps:
-        values = only_if(
-            table_flags & steps.ENDS_ODD, functools.partial(swapped_back, tile), values
-        )
+        values = only_if(table_flags & steps.ENDS_ODD, lambda _, x: swapped_back(tile, x), values)
     for number, ref in enumerate(refs.states):
         factor = held.restoring_factor(number, values[number])
         if fills_with_nan:

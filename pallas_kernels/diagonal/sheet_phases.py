@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from qdp_jax._arithmetic import turns
 from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax._arithmetic.polynomials import pair_index
-from qdp_jax.pallas_kernels.backend.ops import positions, ptx
+from qdp_jax.pallas_kernels.backend.ops import positions, ptx_phasor
 from qdp_jax.pallas_kernels.backend.target import Target
 
 # Bits of the index, and their values on a sheet.
@@ -83,6 +83,6 @@ def index_bits(
 def phasor(theta: jax.Array, target: Target) -> Pair:
     if target.platform != "cuda" or theta.dtype != jnp.uint32:
         return turns.phasor(theta)
-    # Within ±π these instructions err by under 5e-7, and cost a fifth of the portable series.
+    # These instructions cost a fifth of the portable series.
     angle = jax.lax.bitcast_convert_type(theta, jnp.int32).astype(jnp.float32) * (math.pi / 2**31)
-    return Pair(ptx("cos.approx.ftz.f32", angle), ptx("sin.approx.ftz.f32", angle))
+    return ptx_phasor(angle)

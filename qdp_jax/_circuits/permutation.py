@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 
+from qdp_jax._arithmetic.masks import combinations
 from qdp_jax._core import programs
 
 
@@ -13,14 +13,8 @@ def linearly_indexed(rows: jax.Array, images: Sequence[int]) -> jax.Array:
     if all(image == 1 << bit for bit, image in enumerate(images)):
         return rows
     middle = len(images) // 2
-    return programs.run(_indexed, (), rows, _table(images[:middle]), _table(images[middle:]))
-
-
-def _table(images: Sequence[int]) -> np.ndarray:
-    index = np.zeros(1, np.int32)
-    for image in images:
-        index = np.concatenate([index, index ^ image])
-    return index
+    low, high = combinations(images[:middle]), combinations(images[middle:])
+    return programs.run(_indexed, (), rows, low, high)
 
 
 def _indexed(rows: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:

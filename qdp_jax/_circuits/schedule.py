@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qdp_jax._arithmetic.masks import Span
 from qdp_jax._circuits.parts import Axis, Cnot, DirectRotation, Matrix, Part, Rotation
 
 # A rotation moves back by at most this many steps, so that the time is linear in the gates.
@@ -113,8 +114,8 @@ class _Step:
         self.phases: dict[int, _Phase] = {}
         self._bits = 0
         self.direct_gates: list[DirectGate] = []
-        # For each axis, a basis of the direct gates' masks of that axis.
-        self._bases: dict[Axis, list[int]] = {}
+        # For each axis, the span of the direct gates' masks of that axis.
+        self._spans: dict[Axis, Span] = {}
 
     def commutes_with(self, mask: int) -> bool:
         """Whether the terms commute with a product of the other axis."""
@@ -125,16 +126,15 @@ class _Step:
     def direct_gates_commute_with(self, mask: int, axis: Axis) -> bool:
         if not self.direct_gates:
             return True
-        others = self._bases[Axis.Z if axis is Axis.X else Axis.X]
+        others = self._spans[Axis.Z if axis is Axis.X else Axis.X].basis
         return not any((mask & other).bit_count() % 2 for other in others)
 
     def add_direct(self, gate: DirectGate) -> None:
         self.direct_gates.append(gate)
         for axis, masks in (Axis.X, gate.flips), (Axis.Z, gate.reads + gate.controls):
-            basis = self._bases.setdefault(axis, [])
+            span = self._spans.setdefault(axis, Span())
             for mask in masks:
-                if rest := functools.reduce(lambda x, other: min(x, x ^ other), basis, mask):
-                    basis.append(rest)
+                span.add(mask)
 
     def add(self, mask: int, rotation: Rotation) -> None:
         phase = self.phases.pop(mask, None) or _Phase(0, {})

@@ -11,7 +11,6 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from qdp_jax.pallas_kernels.backend import tickets
-from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import load
 from qdp_jax.pallas_kernels.backend.target import Target
 from qdp_jax.pallas_kernels.circuit import launches, order
@@ -140,23 +139,16 @@ def _launch(
         real, launch_count = np.finfo(kernel.dtype).dtype, len(inputs.tables.flags) // visits
         widths = [codes.size // launch_count for codes in kernel.codes(inputs.tables)]
         gradients = Gradients(*(jax.ShapeDtypeStruct((blocks, each), real) for each in widths))
-    results = _Results(inputs.states, inputs.queues, gradients)
-
-    def body(*refs: Any) -> None:
-        _kernel(kernel, *jax.tree.unflatten(jax.tree.structure((inputs, results)), refs))
-
-    outputs = launch(
-        body,
-        jax.tree.leaves(inputs),
-        jax.tree.leaves(results),
+    returned = launches.launch_in_place(
+        functools.partial(_kernel, kernel),
+        inputs,
+        _Results(inputs.states, inputs.queues, gradients),
         name="rotations_backward" if is_backward else "rotations",
         programs=visits * blocks,
         warps=kernel.tile.warps,
         target=kernel.target,
-        aliases={k: k for k in range(len(jax.tree.leaves((inputs.states, inputs.queues))))},
         most_registers=kernel.tile.most_registers,
     )
-    returned = jax.tree.unflatten(jax.tree.structure(results), outputs)
     shape = rows, 1 << kernel.outer_bits, -1
     return list(returned.states), [x.reshape(shape) for x in returned.gradients or ()]
 

@@ -13,7 +13,8 @@ import numpy as np
 from qdp_jax._arithmetic import turns
 from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax._arithmetic.signs import Signs
-from qdp_jax.pallas_kernels.circuit.sheet import MAX_PRODUCT, ptx_phasor, scale_of
+from qdp_jax.pallas_kernels.backend.ops import ptx_phasor
+from qdp_jax.pallas_kernels.circuit.sheet import MAX_PRODUCT, scale_of
 
 # Float16 holds whole numbers of 12 bits with their sign. The lowest 4 bits of a turn are dropped.
 _DIGIT_BITS = 12

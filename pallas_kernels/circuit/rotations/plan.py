@@ -1,13 +1,13 @@
 """Deals a circuit's terms out to visits, each of which has a basis that suits its rotations."""
 
 import collections
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from qdp_jax._arithmetic.masks import Span
 from qdp_jax.pallas_kernels.circuit.rotations.tiles import Tile
 from qdp_jax.pallas_kernels.circuit.steps import Entry, Steps
 
@@ -144,8 +144,8 @@ def _placed(
     free = collections.deque(sorted(set(places) - set(masks)))
     # A mask of low bits alone needs a place within a warp, to keep the loads long. Any other
     # must leave room in the basis for all the low bits.
-    low_span = _Span(mask for mask in masks.values() if mask >> tile.low == 0)
-    high_span = _Span(mask >> tile.low for mask in masks.values())
+    low_span = Span(mask for mask in masks.values() if mask >> tile.low == 0)
+    high_span = Span(mask >> tile.low for mask in masks.values())
     placed: dict[int, int] = {}
     for position, mask in offered.items():
         is_low = mask >> tile.low == 0
@@ -164,28 +164,9 @@ def _placed(
 
 def _completed(masks: dict[int, int], qubits: int) -> list[int]:
     """The masks at their places, and at each other place the lowest bit that is independent."""
-    span, bits = _Span(masks.values()), collections.deque[int]()
+    span, bits = Span(masks.values()), collections.deque[int]()
     for bit in range(qubits):
         if 1 << bit not in span:
             span.add(1 << bit)
             bits.append(1 << bit)
     return [masks[place] if place in masks else bits.popleft() for place in range(qubits)]
-
-
-class _Span:
-    """All that XORs of some masks give."""
-
-    def __init__(self, masks: Iterable[int]) -> None:
-        self._basis: list[int] = []
-        for mask in masks:
-            self.add(mask)
-
-    def __contains__(self, mask: int) -> bool:
-        return self._rest(mask) == 0
-
-    def add(self, mask: int) -> None:
-        if rest := self._rest(mask):
-            self._basis.append(rest)
-
-    def _rest(self, mask: int) -> int:
-        return functools.reduce(lambda x, other: min(x, x ^ other), self._basis, mask)

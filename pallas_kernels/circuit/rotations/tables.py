@@ -7,6 +7,7 @@ import numpy as np
 
 from qdp_jax._arithmetic.bits import ceil_log2
 from qdp_jax._arithmetic.hadamard import MIN_SIDE
+from qdp_jax._arithmetic.masks import combinations
 from qdp_jax.pallas_kernels.circuit.rotations.plan import MOST_PHASES, Visit
 from qdp_jax.pallas_kernels.circuit.rotations.tiles import Tile
 
@@ -112,14 +113,6 @@ def _fill(tables: Tables, number: int, lines: np.ndarray, visit: Visit, tile: Ti
         stage_line += 1
     tables.flags[number], tables.outer_masks[number] = flags, basis[tile.bits :]
     for line, masks in enumerate([basis[: tile.bits], basis[held]], 2 * number):
-        tables.thread_offsets[line] = _combinations(masks[: tile.thread_bits])
+        tables.thread_offsets[line] = combinations(masks[: tile.thread_bits])
         tables.own_masks[line] = masks[tile.thread_bits :]
     return np.array([stage_line, phase_line])
-
-
-def _combinations(masks: np.ndarray) -> np.ndarray:
-    """Entry k is the XOR of the masks at the set bits of k."""
-    combinations = np.zeros(1, np.int32)
-    for mask in masks:
-        combinations = np.concatenate([combinations, combinations ^ mask])
-    return combinations

@@ -1,7 +1,6 @@
 """What one program does: it takes a block of the states through a visit's stages, or back."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from qdp_jax._arithmetic.bits import ceil_log2
 from qdp_jax._arithmetic.pairs import Pair
 from qdp_jax._arithmetic.signs import Signs, sign_of
-from qdp_jax.pallas_kernels.backend.ops import load, positions, store
+from qdp_jax.pallas_kernels.backend.ops import load, only_if, positions, store
 from qdp_jax.pallas_kernels.circuit.index_bits import rearranged
 from qdp_jax.pallas_kernels.circuit.rotations import phases, tables, x_products
 from qdp_jax.pallas_kernels.circuit.rotations.angles import Angles
@@ -125,21 +124,25 @@ class Visitor:
         quarter_turns = load(angles.quarter_turns, own_line, 0)
 
         def flag(which: int) -> jax.Array:
-            return jnp.minimum(self._flags >> tables.stage_shift(stage) & which, 1)
+            return self._flags >> tables.stage_shift(stage) & which
 
-        with_phases = functools.partial(self._with_phases, held)
-        rotated = functools.partial(self._rotated, held, tangents)
-        values = _once_if(flag(tables.EXCHANGES), self._exchanged, line, held.values)
-        values = _once_if(flag(tables.HAS_PHASES), with_phases, held.phase_line, values)
+        def with_phases(zero: jax.Array, values: _Values) -> _Values:
+            return self._with_phases(held, held.phase_line + zero, values)
+
+        def rotated(zero: jax.Array, values: _Values) -> _Values:
+            return self._rotated(held, tangents, line + zero, values)
+
+        values = only_if(flag(tables.EXCHANGES), lambda _, x: self._exchanged(x), held.values)
+        values = only_if(flag(tables.HAS_PHASES), with_phases, values)
         return _Held(
-            values=_once_if(flag(tables.HAS_ROTATIONS), rotated, line, values),
+            values=only_if(flag(tables.HAS_ROTATIONS), rotated, values),
             origin=held.origin ^ flips,
             size=held.size * size,
             quarter_turns=held.quarter_turns + quarter_turns,
-            phase_line=held.phase_line + flag(tables.HAS_PHASES),
+            phase_line=held.phase_line + jnp.minimum(flag(tables.HAS_PHASES), 1),
         )
 
-    def _exchanged(self, line: jax.Array, values: _Values) -> _Values:
+    def _exchanged(self, values: _Values) -> _Values:
         places = self._tile.sheet_places
         exchanged = self._tile.after_exchange(places)
         return jax.tree.map(lambda x: rearranged(x, places, exchanged).reshape(x.shape), values)
@@ -181,16 +184,6 @@ class Visitor:
         line_in_launch = jax.lax.rem(line, jnp.int32(ref.shape[1] // count))
         columns = line_in_launch * count + positions(count, 1)
         store(ref, self._block, columns, sums * -(held.size * held.size))
-
-
-def _once_if(
-    flag: jax.Array,
-    action: Callable[[jax.Array, _Values], _Values],
-    line: jax.Array,
-    values: _Values,
-) -> _Values:
-    """As `ops.only_if`. Adding the counter keeps Triton from moving loads out, into every stage."""
-    return jax.lax.fori_loop(jnp.int32(0), flag, lambda zero, x: action(line + zero, x), values)
 
 
 def _combined(origin: jax.Array, index: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
