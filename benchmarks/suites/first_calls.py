@@ -44,7 +44,6 @@ plain = models.step_of(lambda weights, x: models.ours(weights, x, "xla"))
 gradient_error(result, plain(weights, x), 1e-4)
 """
 _JOBS = [
-    ("training step", 16),
     ("angle", 16),
     ("amplitude", 16),
     ("phase", 16),
@@ -62,7 +61,11 @@ def run(quick: bool) -> Iterator[cases.Row]:
     with tempfile.TemporaryDirectory() as folder, pool:
         # This gives Python's modules their bytecode, as `pip install` does.
         _seconds(folder, "iqp", 6, has_jax_cache=False)
-        yield from pool.map(lambda job: _row(folder, *job), _JOBS[1:2] if quick else _JOBS)
+        if not quick:
+            _seconds(folder, "training step", 4, has_jax_cache=False)
+            # Its kernels compile side by side, so it has the machine to itself.
+            yield _row(folder, "training step", 16)
+        yield from pool.map(lambda job: _row(folder, *job), _JOBS[:1] if quick else _JOBS)
 
 
 def _row(folder: str, name: str, qubits: int) -> cases.Row:

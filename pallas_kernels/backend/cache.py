@@ -6,10 +6,12 @@ import hashlib
 import os
 import pathlib
 import tempfile
+import threading
 import warnings
+import weakref
 import zlib
 
-from qdp_jax.pallas_kernels.backend import compiler, installed
+from qdp_jax.pallas_kernels.backend import ahead, compiler, installed
 
 # Most take 5 to 50 kB. Those that have gone unused for longest are removed first.
 MAX_KERNELS = 4096
@@ -26,6 +28,8 @@ SWITCH_PREFIXES = (
     "PTXAS_",
     "USE_IR_LOC",
 )
+# A thread that wants a kernel which another is compiling waits for that one.
+_locks = weakref.WeakValueDictionary[pathlib.Path, threading.Lock]()
 
 
 def folder() -> pathlib.Path:
@@ -39,10 +43,12 @@ def folder() -> pathlib.Path:
 def compiled(request: compiler.Request) -> compiler.Compiled:
     """The kernel from the cache, or newly compiled if it is missing or damaged there."""
     path = folder() / f"{_key(request)}{_SUFFIX}"
-    kernel = _read(path)
-    if kernel is None:
-        kernel = compiler.compile_kernel(request)
-        _keep(path, zlib.compress(kernel.shared_bytes.to_bytes(4) + kernel.code))
+    with _locks.setdefault(path, threading.Lock()):
+        kernel = _read(path)
+        if kernel is None:
+            ahead.start()
+            kernel = compiler.compile_kernel(request)
+            _keep(path, zlib.compress(kernel.shared_bytes.to_bytes(4) + kernel.code))
     return kernel
 
 

@@ -1,5 +1,6 @@
 """Compiles printed source with the `triton` package. Nothing else imports it."""
 
+import contextlib
 import dataclasses
 import linecache
 import re
@@ -16,8 +17,11 @@ _PTX_VERSIONS = {
     **{100: 86, 101: 86, 120: 87, 103: 88, 121: 88, 110: 90},
 }
 _POINTERS = {"bool": "*u1", "bfloat16": "*bf16", "float": "*fp", "uint": "*u", "int": "*i"}
+# Triton reads each source from the same entry of `linecache`.
+_source_lock = threading.Lock()
 # Triton sets LLVM's options, which are global: kernels compiled side by side come out different.
-_lock = threading.Lock()
+_llvm_lock = threading.Lock()
+_STAGES_BEFORE_LLVM = "ttir", "ttgir"
 
 
 class RoundedError(RuntimeError):
@@ -101,7 +105,7 @@ def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]
         gpu = GPUTarget("cuda", target.capability, target.lanes)
     else:
         gpu = GPUTarget("hip", target.architecture, target.lanes)
-    with _lock:
+    with _source_lock:
         function = define(request.name, request.source, triton.jit)
         signature = dict(zip(function.arg_names, map(pointer_type, request.dtypes), strict=True))
         aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(signature))}
@@ -114,15 +118,16 @@ def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]
         backend.add_stages(stages, options, source.language)
         functions = backend.get_codegen_implementation(options), backend.get_module_map()
         module = source.make_ir(gpu, options, *functions, context)
-        metadata = {"target": gpu, **vars(options)}
-        for stage, run in stages.items():
+    metadata = {"target": gpu, **vars(options)}
+    for stage, run in stages.items():
+        with contextlib.nullcontext() if stage in _STAGES_BEFORE_LLVM else _llvm_lock:
             module = run(module, metadata)
-            # No rule asks for TF32, but Triton may put such a dot in the place of a sum.
-            if stage == "ttir" and "inputPrecision = tf32" in str(module):
-                raise RoundedError(f"Triton would round a product in {request.name} to TF32")
-            if stage == last:
-                break
-        return module if isinstance(module, bytes) else str(module), metadata
+        # No rule asks for TF32, but Triton may put such a dot in the place of a sum.
+        if stage == "ttir" and "inputPrecision = tf32" in str(module):
+            raise RoundedError(f"Triton would round a product in {request.name} to TF32")
+        if stage == last:
+            break
+    return module if isinstance(module, bytes) else str(module), metadata
 
 
 def define(name: str, source: str, jit: Callable[..., Any]) -> Any:

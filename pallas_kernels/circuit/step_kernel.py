@@ -26,6 +26,8 @@ _MOST_JOINED_BYTES = 2 << 20
 # Too few programs fit a multiprocessor for some to compute while others load. Reading four times
 # this far ahead, an H100 evicts values before they are used.
 _AHEAD_BYTES = 4 << 20
+# On Hopper, the registers that a cotangent would take can hold this many more bits of the state.
+_FORWARD_SPARE_BITS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +38,14 @@ class StepKernel:
     dtype: np.dtype
     fills_with_nan: bool
     target: Target
+    is_backward: bool
 
     most_slots = _MOST_SLOTS
 
     @functools.cached_property
     def _tiles(self) -> list[Tile]:
-        return tiles_for(self.qubits, self.dtype, self.target.is_large)
+        spare_bits = _FORWARD_SPARE_BITS if self.target.is_hopper and not self.is_backward else 0
+        return tiles_for(self.qubits, self.dtype, self.target.is_large, spare_bits)
 
     @functools.cached_property
     def tiles(self) -> list[steps.TileBits]:
@@ -165,8 +169,10 @@ def _most_registers(tile: Tile, real: np.dtype, is_backward: bool) -> int | None
     if real == np.float64:
         # It would leave a third of the registers unused, and spill.
         return 255 if is_backward else None
+    if is_backward or tile.width > 64:
+        return None
     # It would take a few more, and a multiprocessor would hold three programs and not four.
-    return None if is_backward else 128
+    return 128
 
 
 def _kernel(plan: _LaunchPlan, inputs: _Inputs, results: _Results) -> None:

@@ -120,10 +120,13 @@ class Tile:
         return rows << self.outer_bits
 
 
-def tiles_for(qubits: int, dtype: np.dtype, is_large: bool = False) -> list[Tile]:
+def tiles_for(
+    qubits: int, dtype: np.dtype, is_large: bool = False, spare_bits: int = 0
+) -> list[Tile]:
     """Tiles that between them transform every bit once, lowest bits first.
 
-    `is_large` says that the card has over 64 KiB of shared memory for a program.
+    `is_large` says that the card has over 64 KiB of shared memory for a program. A tile there
+    takes `spare_bits` more, if it then holds a whole complex64 state.
     """
     limits = _LIMITS[np.dtype(dtype).name]
     if qubits <= _LINE_BITS:
@@ -148,8 +151,8 @@ def tiles_for(qubits: int, dtype: np.dtype, is_large: bool = False) -> list[Tile
         most += 1
     # Twice the warps hold one more bit. Alone on their multiprocessor, they cannot hide their
     # loads, which matters little if there is only one visit.
-    if is_large and dtype == np.complex64 and qubits == most + 1:
-        most += 1
+    if is_large and dtype == np.complex64 and most < qubits <= most + 1 + spare_bits:
+        most = qubits
     bits = min(qubits, most)
     width = max(1 << (bits // 2), MIN_SIDE)
     height = max((1 << bits) // width, MIN_SIDE)

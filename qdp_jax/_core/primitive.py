@@ -9,6 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 
 from qdp_jax._core import backends, devices, jax_internals, memory, programs, row_sharding
+from qdp_jax.pallas_kernels.backend import ahead
 from qdp_jax.pallas_kernels.backend.target import Target
 
 Kernel = Callable[..., Any]
@@ -188,6 +190,10 @@ class _Derivative(RowOp):
         return None if op is None else dataclasses.replace(self, op=op)
 
 
+# The operations whose backward pass has been traced but not lowered, with its `positions`.
+_to_pull_back = weakref.WeakKeyDictionary[RowOp, tuple[int, ...]]()
+
+
 def _listed(op: RowOp, results: Any) -> list[Any]:
     return list(results) if isinstance(op, _Derivative) else [results]
 
@@ -231,6 +237,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, op: RowOp) -> list[Any
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(operands)
     transposed = dataclasses.replace(op, transposed=not op.transposed)
+    if transposed.kernel():
+        _to_pull_back[op.op] = op.positions
     results = [None] * len(primals) + transposed(*primals, *map(ad.instantiate_zeros, cotangents))
     return [
         result if ad.is_undefined_primal(x) else None
@@ -321,11 +329,34 @@ def _form(ctx: Any, op: RowOp, platform: str | None) -> Kernel:
 
     def form(*rows: jax.Array) -> Any:
         def on(target: Target | None) -> Any:
-            return op.xla(*rows) if target is None else kernel(target, *rows)
+            if target is None:
+                return op.xla(*rows)
+            with ahead.if_compiling(_tracing_backward(op, target, rows)):
+                return kernel(target, *rows)
 
         return backends.with_fallback(on, chosen, op.implementation)
 
     return form
+
+
+def _tracing_backward(op: RowOp, target: Target, rows: Sequence[jax.Array]) -> Kernel | None:
+    """If the operation's backward pass will be lowered too, a call that compiles its kernels."""
+    positions = _to_pull_back.pop(op.op if isinstance(op, _Derivative) else op, None)
+    if positions is None or isinstance(op, _Derivative):
+        return None
+    derivative = _Derivative(op, len(rows), positions, transposed=True)
+    width, dtype = op.result(*rows)
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in rows]
+    result = jax.ShapeDtypeStruct((len(rows[0]), width), dtype)
+    results = [result, result] if op.pull_back() else [result]
+    kernel, has_x64 = derivative.kernel(), jax.config.jax_enable_x64
+    assert kernel is not None
+
+    def trace() -> None:
+        with jax.enable_x64(has_x64), jax.numpy_dtype_promotion("standard"):
+            jax.eval_shape(functools.partial(kernel, target), *types, *results)
+
+    return trace
 
 
 def _lower(ctx: Any, *values: Any, op: RowOp, platform: str | None) -> Any:

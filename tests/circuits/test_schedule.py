@@ -121,10 +121,10 @@ def test_each_row_of_the_table_has_a_method_and_an_oracle():
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
-@pytest.mark.parametrize("is_large", [False, True])
-def test_the_tiles_transform_each_bit_once(dtype, is_large):
+@pytest.mark.parametrize(("is_large", "spare_bits"), [(False, 0), (True, 0), (True, 1)])
+def test_the_tiles_transform_each_bit_once(dtype, is_large, spare_bits):
     for qubits in range(1, 31):
-        tiles = tiles_for(qubits, np.dtype(dtype), is_large)
+        tiles = tiles_for(qubits, np.dtype(dtype), is_large, spare_bits)
         assert [bit for tile in tiles for bit in tile.transformed_bits] == [*range(qubits)]
         for tile in tiles:
             assert {*tile.transformed_bits} <= {*tile.sheet_bits}

@@ -110,6 +110,13 @@ def test_threads_that_write_and_remove_the_same_files(compiled, monkeypatch):
         assert [*threads.map(cache.compiled, requests)] == [*map(stand_in, requests)]
 
 
+def test_threads_that_want_the_same_kernel_compile_it_once(compiled):
+    requests = [dataclasses.replace(REQUEST, warps=k // 8) for k in range(80)]
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(cache.compiled, requests))
+    assert sorted(request.warps for request in compiled) == [*range(10)]
+
+
 @needs_triton
 def test_processes_share_kernels_and_a_later_one_needs_no_triton(folder):
     script = f"""

@@ -58,7 +58,7 @@ def test_a_state_that_fits_a_multiprocessor_takes_one_launch_each_way(gpu):
 
 
 def test_depth_adds_no_kernels():
-    assert len(launches(14, 13)) == len(launches(14, 39)) <= 8
+    assert len(launches(15, 14)) == len(launches(15, 42)) <= 8
 
 
 def test_rows_that_fit_the_l2_cache_take_one_launch_each_way():
@@ -82,6 +82,7 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(order, "_GROUP_BYTES", 1 << 19)
     monkeypatch.setattr(step_kernel, "_MOST_JOINED_BYTES", 1 << 17)
     monkeypatch.setattr(step_kernel, "_MOST_JOINED_SLOTS", 8)
+    monkeypatch.setattr(step_kernel, "_FORWARD_SPARE_BITS", 0)
     step_kernel._launch.clear_cache()
     yield
     step_kernel._launch.clear_cache()
@@ -116,6 +117,20 @@ def test_addresses(qubits, rows, real, x64, small_cache):
 def test_they_compile_to_machine_code(gpu, qubits, rows, real, x64, small_cache):
     kernels = compiling.machine_code(gpu, *training(qubits, rows, real=real))
     assert {kernel.name for kernel in kernels} == {f"qdp_{name}" for name in KERNELS}
+
+
+def test_on_hopper_a_forward_pass_holds_14_qubits_in_one_program():
+    calls = layered_calls(0, 14, 2, 2)
+
+    def state(angles):
+        return circuit_of(14, with_angles(calls, angles)).state()
+
+    (kernel,) = compiling.machine_code("sm_90", state, angles_of(calls))
+    assert kernel.shared_bytes >= 8 << 14
+    assert addresses.audit(Target("cuda", "NVIDIA H200"), state, angles_of(calls)) == [
+        ("circuit", [])
+    ]
+    assert_states_close(through_triton(state, angles_of(calls)), oracle.states(14, calls, 2))
 
 
 @pytest.mark.parametrize(

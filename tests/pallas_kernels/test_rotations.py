@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import qdp_jax
-from qdp_jax.pallas_kernels.circuit import order
+from qdp_jax.pallas_kernels.circuit import order, step_kernel
 from qdp_jax.pallas_kernels.circuit.rotations import kernel, plan, tiles
 from qdp_jax.pallas_kernels.circuit.rotations.tables import Tables
 from qdp_jax.pallas_kernels.circuit.steps import Entry
@@ -80,14 +80,14 @@ def kernels_of(qubits, calls, gpu="sm_90"):
 
 
 def test_it_is_chosen_where_it_is_quicker():
-    pairs = list(itertools.combinations(range(14), 2))
+    pairs = list(itertools.combinations(range(15), 2))
     wide = [("rxx", pairs, np.ones(len(pairs), "f"))]
-    assert kernels_of(14, layered_calls(0, 14, 2, 2)) == {"qdp_rotations"}
-    assert kernels_of(13, layered_calls(0, 13, 2, 2)) == {"qdp_circuit"}
-    assert kernels_of(14, layered_calls(0, 14, 2, 2), "sm_100") == {"qdp_circuit"}
-    assert kernels_of(14, wide) == {"qdp_circuit"}
-    stretch = [*layered_calls(0, 14, 2, 9), ("unitary", ((0,), ()), np.eye(2, dtype="F"))]
-    assert kernels_of(14, stretch * 3) == {"qdp_circuit", "qdp_matrix"}
+    assert kernels_of(15, layered_calls(0, 15, 2, 2)) == {"qdp_rotations"}
+    assert kernels_of(14, layered_calls(0, 14, 2, 2)) == {"qdp_circuit"}
+    assert kernels_of(15, layered_calls(0, 15, 2, 2), "sm_100") == {"qdp_circuit"}
+    assert kernels_of(15, wide) == {"qdp_circuit"}
+    stretch = [*layered_calls(0, 15, 2, 9), ("unitary", ((0,), ()), np.eye(2, dtype="F"))]
+    assert kernels_of(15, stretch * 3) == {"qdp_circuit", "qdp_matrix"}
 
 
 def test_no_share_has_many_gradients_to_keep():
@@ -107,6 +107,7 @@ def in_shares(is_joined):
         mock.patch("qdp_jax._circuits.engines.gpu_plans._rotations_cost", return_value=0),
         mock.patch.object(kernel, "_MOST_VISITS", 3),
         mock.patch.object(kernel, "_MOST_JOINED_BYTES", 1 << 23 if is_joined else 0),
+        mock.patch.object(step_kernel, "_FORWARD_SPARE_BITS", 0),
         mock.patch.object(order, "_GROUP_BYTES", 0),
         mock.patch.object(kernel, "_launch", wraps=kernel._launch) as launch,
     ):
@@ -194,8 +195,8 @@ def test_from_zero_with_an_invalid_row_and_a_matrix(implementation):
 
 @pytest.mark.gpu
 def test_the_same_layer_a_thousand_times_keeps_the_norm():
-    first, *layer = layered_calls(0, 14, 2, 1)
-    circuit = circuit_of(14, [first, *layer * 1000])
+    first, *layer = layered_calls(0, 15, 2, 1)
+    circuit = circuit_of(15, [first, *layer * 1000])
     states = np.asarray(jax.jit(qdp_jax.Circuit.state)(circuit), complex)
     np.testing.assert_allclose(np.linalg.norm(states, axis=1), 1, atol=8e-5)
 

@@ -30,7 +30,9 @@ class GpuEngine(Engine):
     target: Target
 
     def states(self, schedule: Schedule, inputs: Inputs, dtype: np.dtype, fill: float) -> jax.Array:
-        step_kernel = StepKernel(schedule.qubits, dtype, bool(np.isnan(fill)), self.target)
+        step_kernel = StepKernel(
+            schedule.qubits, dtype, bool(np.isnan(fill)), self.target, is_backward=False
+        )
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
         rows = _called(_row_inputs, (dtype,), Inputs(*angles))
         starts_uniform = diagonal_steps.starts_uniform(schedule)
@@ -71,7 +73,9 @@ class GpuEngine(Engine):
         states: jax.Array,
         cotangents: jax.Array,
     ) -> Cotangents:
-        step_kernel = StepKernel(schedule.qubits, states.dtype, False, self.target)
+        step_kernel = StepKernel(
+            schedule.qubits, states.dtype, False, self.target, is_backward=True
+        )
         is_eager, angles = _is_eager(inputs), (inputs.own, inputs.shared)
         rows = _called(_row_inputs, (states.dtype,), inputs)
 
