@@ -58,9 +58,13 @@ class StepKernel:
             for tile in self._tiles
         ]
 
-    def launches(self, tables: launches.Tables) -> list[launches.Launches]:
+    @property
+    def is_joined(self) -> bool:
         is_small = self.dtype.itemsize << self.qubits <= _MOST_JOINED_BYTES
-        if len(tables) > 1 and is_small and order.can_join(self.target):
+        return order.can_join(self.target) and is_small
+
+    def launches(self, tables: launches.Tables) -> list[launches.Launches]:
+        if len(tables) > 1 and self.is_joined:
             return launches.joined(tables, _MOST_JOINED_SLOTS)
         return launches.one_for_each_visit(tables)
 

@@ -97,26 +97,29 @@ def launches_for(
         starts_with_x = not ends.is_backward and len(stretch.steps) % 2 == 0
         ordered = _entries(stretch.steps)[::direction]
         visits = plan.visits_for(ordered, starts_with_x, kernel.qubits, tile)
-        visit_cost = _VISIT_IN_CACHE if other.is_joined else _VISIT_IN_MEMORY
-        if visits and _rotations_cost(visits, visit_cost) < _steps_cost(tables, visit_cost):
+        if visits and _rotations_cost(other, visits) < _steps_cost(kernel, tables):
             visits[0] = visits[0]._replace(loads=ends.loads)
             visits[-1] = visits[-1]._replace(stores=ends.stores)
             return other, other.launches(visits)
     return kernel, kernel.launches(tables)
 
 
-def _steps_cost(tables: launches.Tables, visit_cost: int) -> int:
+def _visit_cost(kernel: Kernel) -> int:
+    return _VISIT_IN_CACHE if kernel.is_joined else _VISIT_IN_MEMORY
+
+
+def _steps_cost(kernel: StepKernel, tables: launches.Tables) -> int:
     visits = sum(len(rounds) for _, rounds in tables)
     flags = [flag for _, rounds in tables for flag in steps.Table.of(rounds).flags.ravel().tolist()]
     transforms = sum(1 for flag in flags if flag & steps.TRANSFORMS)
     with_terms = sum(1 for flag in flags if flag & steps.HAS_TERMS)
-    return visit_cost * visits + _TRANSFORM * transforms + _SLOT_OF_PHASES * with_terms
+    return _visit_cost(kernel) * visits + _TRANSFORM * transforms + _SLOT_OF_PHASES * with_terms
 
 
-def _rotations_cost(visits: Sequence[plan.Visit], visit_cost: int) -> int:
+def _rotations_cost(kernel: RotationKernel, visits: Sequence[plan.Visit]) -> int:
     stages = [stage for visit in visits for stage in visit.stages]
     with_phases = sum(1 for stage in stages if stage.phases)
-    return visit_cost * len(visits) + _STAGE * len(stages) + _STAGE_OF_PHASES * with_phases
+    return _visit_cost(kernel) * len(visits) + _STAGE * len(stages) + _STAGE_OF_PHASES * with_phases
 
 
 def _balanced(given: Sequence[Terms]) -> list[Terms]:
