@@ -19,9 +19,8 @@ _PTX_VERSIONS = {
 _POINTERS = {"bool": "*u1", "bfloat16": "*bf16", "float": "*fp", "uint": "*u", "int": "*i"}
 # Triton reads each source from the same entry of `linecache`.
 _source_lock = threading.Lock()
-# Triton sets LLVM's options, which are global: kernels compiled side by side come out different.
+# Triton sets LLVM's options, which are global, and its later stages rely on the earlier ones'.
 _llvm_lock = threading.Lock()
-_STAGES_BEFORE_LLVM = "ttir", "ttgir"
 
 
 class RoundedError(RuntimeError):
@@ -119,14 +118,16 @@ def run_stages(request: Request, last: str) -> tuple[str | bytes, dict[str, Any]
         functions = backend.get_codegen_implementation(options), backend.get_module_map()
         module = source.make_ir(gpu, options, *functions, context)
     metadata = {"target": gpu, **vars(options)}
-    for stage, run in stages.items():
-        with contextlib.nullcontext() if stage in _STAGES_BEFORE_LLVM else _llvm_lock:
+    with contextlib.ExitStack() as locks:
+        for stage, run in stages.items():
+            if stage == "llir":
+                locks.enter_context(_llvm_lock)
             module = run(module, metadata)
-        # No rule asks for TF32, but Triton may put such a dot in the place of a sum.
-        if stage == "ttir" and "inputPrecision = tf32" in str(module):
-            raise RoundedError(f"Triton would round a product in {request.name} to TF32")
-        if stage == last:
-            break
+            # No rule asks for TF32, but Triton may put such a dot in the place of a sum.
+            if stage == "ttir" and "inputPrecision = tf32" in str(module):
+                raise RoundedError(f"Triton would round a product in {request.name} to TF32")
+            if stage == last:
+                break
     return module if isinstance(module, bytes) else str(module), metadata
 
 

@@ -100,7 +100,11 @@ def test_an_error_is_left_to_the_caller_s_thread(compiled, monkeypatch):
 
 @compiling.needs_triton
 def test_kernels_compiled_side_by_side_come_out_the_same():
-    requests = compiling.printed_kernels("sm_90", jax.grad(energy), X)
+    """The two vendors set LLVM's options differently."""
+    function = jax.grad(energy)
+    requests = [
+        each for gpu in ("sm_90", "gfx942") for each in compiling.printed_kernels(gpu, function, X)
+    ]
     with concurrent.futures.ThreadPoolExecutor(len(requests)) as threads:
         together = list(threads.map(compiler.compile_kernel, requests))
     assert together == list(map(compiler.compile_kernel, requests))
