@@ -22,8 +22,8 @@ def obstacle(target: Target) -> str | None:
             f"Triton needs compute capability {_LEAST_CAPABILITY / 10}, and the "
             f"{target.device_kind} has {target.capability / 10}"
         )
-    version = triton_version()
-    if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_TRITON:
+    if not has_triton(_LEAST_TRITON):
+        version = triton_version()
         found = "is not installed" if version is None else f"is at {version}"
         return f"the triton package {found} (pip install 'triton>=3.6')"
     if not target.architecture:
@@ -36,6 +36,10 @@ def local_devices(platform: str) -> list[jax.Device]:
         return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
+
+
+def has_triton(least: tuple[int, int]) -> bool:
+    return tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2])) >= least
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -257,7 +258,8 @@ def _dot(printer: Printer, equation: Any, left: Value, right: Value) -> Any:
         raise unsupported(equation, "the operands must have one floating-point type")
     (left_axis,), (right_axis,), out = left_axes, right_axes, _out(equation)
     wide = jnp.promote_types(left.dtype, np.float32)
-    if min(*left.shape, *right.shape) < 16:
+    is_for_matrix_units = equation.params["precision"] == jax.lax.DotAlgorithmPreset.F64_F64_F64
+    if min(*left.shape, *right.shape) < 16 and not is_for_matrix_units:
         # Too small for some matrix units, on which Triton can crash.
         def product(a: Any, b: Any) -> Any:
             a, b = (a if left_axis else a.T), (b.T if right_axis else b)

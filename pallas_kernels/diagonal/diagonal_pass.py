@@ -16,6 +16,7 @@ from qdp_jax.pallas_kernels import fragments
 from qdp_jax.pallas_kernels.backend.launch import launch
 from qdp_jax.pallas_kernels.backend.ops import below, both, load, positions, store
 from qdp_jax.pallas_kernels.backend.target import Target
+from qdp_jax.pallas_kernels.diagonal import sheet_transform
 from qdp_jax.pallas_kernels.diagonal.sheet_phases import Terms, index_bits, phasor
 from qdp_jax.pallas_kernels.diagonal.tiles import DiagonalTile, float64_dot_lines
 
@@ -95,11 +96,9 @@ def diagonal_pass(
     """
     real = jnp.finfo(out.dtype).dtype
     if "H" in steps and tile.row_bits:
-        operands["left"] = hadamard.hadamard_matrix(tile.row_bits, real)
+        operands["left"] = sheet_transform.matrix_for(tile, 0, real)
     if "H" in steps and tile.transforms_columns:
-        operands["right"] = hadamard.hadamard_matrix(tile.column_bits, real)
-        if _reorders_columns(tile, real):
-            operands["right"] = fragments.in_float64_order(operands["right"]).T
+        operands["right"] = sheet_transform.matrix_for(tile, 1, real)
 
     def kernel(*refs: Any) -> None:
         _kernel(dict(zip(operands, refs[:-1], strict=True)), refs[-1], steps, fill, tile, target)
@@ -113,6 +112,7 @@ def diagonal_pass(
         programs=pl.cdiv(blocks, tile.height >> tile.row_bits),
         warps=tile.warps,
         target=target,
+        most_registers=tile.most_registers,
         # The caller may still need the states that come with a gain.
         aliases={0: 0} if "states" in operands and "gain" not in operands else None,
     )[0]
@@ -125,14 +125,17 @@ def _kernel(
     place = _Sheets(out_ref.shape[0], qubits, out_ref.dtype, tile)
     is_fresh = "states" not in refs
     if "D" in steps:
-        terms, phasors = _phasors(refs["terms"], place, is_fresh, target)
+        terms = _terms(refs["terms"], place)
+        first_phasors, phasors = _first_and_later_phasors(
+            refs["terms"], terms, place, is_fresh, target
+        )
 
     # `planes` lists the sheets' real and imaginary parts, or just their interleaved values when
     # nothing tells the two apart. `norm` bounds the norm of the whole state as they stand.
     interleaved = "D" not in steps and not tile.transforms_columns
     gain: Any = 1.0
     if is_fresh:
-        planes, steps, norm = _planes(phasors), steps[1:], 2 ** (qubits / 2)
+        planes, steps, norm = _planes(first_phasors), steps[1:], 2 ** (qubits / 2)
         is_invalid = terms.is_flagged
         gain = jnp.where(is_invalid, fill, jnp.ones(is_invalid.shape, out_ref.dtype))
         # Where warps share a line, Triton would load its terms again to scale a dot's result.
@@ -147,7 +150,6 @@ def _kernel(
     matrices = {
         axis: refs[side][...] for axis, side in enumerate(["left", "right"]) if side in refs
     }
-    is_reordered = _reorders_columns(tile, out_ref.dtype)
     for number, step in enumerate(steps):
         if step == "D":
             pairs = zip(map(Pair, *planes), phasors, strict=True)
@@ -161,18 +163,12 @@ def _kernel(
             planes, norm = _scaled(planes, scale), norm * scale
         planes = [hadamard.butterflies(plane) for plane in planes]
         for axis, matrix in matrices.items():
-            if axis == 1 and is_reordered:
-                planes = [[*map(fragments.in_float64_order, plane)] for plane in planes]
-            planes = [[hadamard.multiply(matrix, s, axis) for s in plane] for plane in planes]
+            transform = functools.partial(sheet_transform.transformed, tile, axis, matrix)
+            planes = [[*map(transform, plane)] for plane in planes]
         norm *= growth * 2 ** (tile.column_bits / 2 * tile.transforms_columns)
 
     planes = _scaled(planes, gain * (1 / norm))
     place.store(out_ref, planes[0] if interleaved else [*map(interleave, *planes)])
-
-
-def _reorders_columns(tile: DiagonalTile, real: Any) -> bool:
-    """Whether columns reach their dot from another dot's float64 result."""
-    return real == jnp.float64 and tile.row_bits > 0
 
 
 def _planes(pairs: Sequence[Pair]) -> list[list[jax.Array]]:
@@ -183,15 +179,27 @@ def _scaled(planes: list[list[jax.Array]], factor: Any) -> list[list[jax.Array]]
     return [[sheet * factor for sheet in plane] for plane in planes]
 
 
-def _phasors(ref: Any, place: _Sheets, is_fresh: bool, target: Target) -> tuple[Terms, list[Pair]]:
-    """The program's terms, and e^(iθ) on each sheet."""
-    tile, axes, shape = place.tile, place.index_bits(), (place.tile.height, place.width)
+def _terms(ref: Any, place: _Sheets) -> Terms:
     values = [load(ref, place.block, k, place.exists) for k in range(ref.shape[1])]
-    terms = Terms(values, len(axes) + tile.sheet_bits)
+    return Terms(values, len(place.index_bits()) + place.tile.sheet_bits)
+
+
+def _first_and_later_phasors(
+    ref: Any, terms: Terms, place: _Sheets, is_fresh: bool, target: Target
+) -> tuple[list[Pair], list[Pair]]:
+    """e^(iθ) on each sheet, in the threads where a first dot wants it, and where one leaves it."""
+    tile, shape = place.tile, (place.tile.height, place.width)
+    operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
+
+    def phasors(zeros: jax.Array, contracted: int) -> list[Pair]:
+        bits = index_bits(place.index_bits(), shape, contracted, ref.dtype)
+        return [phasor(theta + zeros, target) for theta in terms.on_sheets(bits, tile.sheet_bits)]
+
     zeros = jnp.zeros(shape, ref.dtype)
     if is_fresh:
-        operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
         zeros = operand(*shape[::-1]).T if tile.row_bits else operand(*shape)
-    bits = index_bits(axes, shape, 0 if tile.row_bits else 1, ref.dtype)
-    thetas = terms.on_sheets(bits, tile.sheet_bits)
-    return terms, [phasor(theta + zeros, target) for theta in thetas]
+    first = phasors(zeros, 0 if tile.row_bits else 1)
+    if is_fresh and tile.row_bits and ref.dtype == jnp.uint32:
+        # These are made again sooner than they could be kept and moved to other threads.
+        return first, phasors(operand(*shape), 1)
+    return first, first

@@ -17,7 +17,8 @@ class DiagonalTile:
     A program holds 2**`sheet_bits` sheets of `height` × 2**`column_bits` amplitudes. Columns are
     the lowest bits of the index; `row_bits` start at bit `start`, and the sheets' bits follow them.
     The pass transforms the row and sheet bits, and the columns if it `transforms_columns`. Where
-    there are no row bits, each line of a sheet may be another state.
+    there are no row bits, each line of a sheet may be another state. If it `has_short_dots`, a
+    dot takes three bits, and sums and differences the fourth.
     """
 
     height: int
@@ -27,6 +28,8 @@ class DiagonalTile:
     sheet_bits: int
     warps: int
     transforms_columns: bool = False
+    has_short_dots: bool = False
+    most_registers: int | None = None
 
     @property
     def bits(self) -> list[int]:
@@ -182,6 +185,8 @@ def diagonal_tiles(
     """
     narrow = dtype == np.complex64
     first = _first_diagonal_tile(qubits, narrow, has_later_phases)
+    if not narrow and first.row_bits and target.is_hopper and installed.has_triton((3, 9)):
+        first = _for_slow_dots(first)
     done = len(first.bits)
     if not has_later_phases or done == qubits:
         return [first, *butterfly_tiles(done, qubits, dtype, target)]
@@ -229,3 +234,11 @@ def float64_dot_lines() -> int:
     Two warps on so few lines would repeat each other, and sheets taller than they need are slower.
     """
     return 16 if (installed.triton_version() or "").startswith("3.6.") else 8
+
+
+def _for_slow_dots(tile: DiagonalTile) -> DiagonalTile:
+    """Triton 3.9's float64 dots run at half of Hopper's rate, but may be of 8 × 8 matrices."""
+    if tile.warps == 1:
+        return dataclasses.replace(tile, has_short_dots=True)
+    # Two warps would have to trade their values once more. More programs at a time hide the wait.
+    return dataclasses.replace(tile, most_registers=128)

@@ -11,7 +11,7 @@ import pytest
 import qdp_jax
 from qdp_jax._core import backends
 from qdp_jax.compat import pennylane, qiskit
-from qdp_jax.pallas_kernels.backend import launch
+from qdp_jax.pallas_kernels.backend import installed, launch
 from qdp_jax.pallas_kernels.backend.call import Call
 from qdp_jax.pallas_kernels.backend.target import INTERPRETER, Target
 from qdp_jax.pallas_kernels.diagonal import mirrored_teams
@@ -224,6 +224,19 @@ def test_complex128_sheets_for_either_dot(
     assert max(first_tile.row_bits, first_tile.column_bits) == (5 if is_tall else 4)
     np.testing.assert_array_equal(states[1].view(float), np.nan if invalid == "nan" else 0)
     assert oracle.error(states[::2], oracle.zz_feature_map(x[::2])) < 1e-11
+
+
+@each_kernel_mode
+@pytest.mark.parametrize(("qubits", "reps"), [(8, 3), (9, 2)])
+def test_complex128_sheets_with_short_dots(qubits, reps, implementation, monkeypatch, x64):
+    if implementation == "interpret":
+        monkeypatch.setattr(installed, "has_triton", lambda least: True)
+    (tile,) = diagonal_tiles.diagonal_tiles(qubits, np.complex128, True, target_of(implementation))
+    if not tile.has_short_dots:
+        pytest.skip("needs Hopper and Triton 3.9")
+    x = oracle.sample("angle", qubits, (3,), dtype=np.float64)
+    states, _ = traced(qiskit.zz_feature_map, x, reps=reps, implementation=implementation)
+    assert oracle.error(states, oracle.zz_feature_map(x, reps=reps)) < 1e-11
 
 
 @each_kernel_mode

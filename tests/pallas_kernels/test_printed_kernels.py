@@ -6,9 +6,11 @@ import pytest
 
 import qdp_jax
 from qdp_jax.compat import qiskit
+from qdp_jax.pallas_kernels.backend import compiler, installed
 from qdp_jax.pallas_kernels.backend.target import Target
 from tests import oracle
 from tests.common import encoder
+from tests.pallas_kernels import compiling
 from tests.pallas_kernels.compiling import needs_triton
 from tests.pallas_kernels.interpreting import through_triton
 
@@ -73,3 +75,15 @@ def test_the_fidelity_kernels(name, rows, width):
     states = getattr(oracle, name)(x)
     matrix = through_triton(lambda x: qdp_jax.fidelity_kernel(x, encoding=name), x)
     np.testing.assert_allclose(matrix, np.abs(states @ states.conj().T) ** 2, atol=2e-6)
+
+
+@pytest.mark.skipif(not installed.has_triton((3, 9)), reason="needs Triton 3.9")
+def test_short_dots_reach_the_matrix_units(x64, monkeypatch):
+    x = oracle.sample("iqp", 8, (3,), dtype=np.float64)
+    assert oracle.error(through_triton(qdp_jax.iqp, x), oracle.iqp(x)) < 1e-12
+    monkeypatch.setattr(installed, "has_triton", lambda least: True)
+    (request,) = (
+        k for k in compiling.printed_kernels("sm_90", qdp_jax.iqp, x) if "diagonal" in k.name
+    )
+    # Two planes have eight products of 8 × 4 matrices along each axis.
+    assert compiler.compile_kernel(request).code.count(b"mma.sync") == 32
