@@ -78,8 +78,8 @@ def device_ms(calls: Mapping[Any, Callable[[], Any]], rounds: int = 7) -> dict[A
         inside = durations[(window.start_ns <= starts) & (starts < window.end_ns)]
         if not inside.size:
             raise RuntimeError(
-                f"The profiler saw no GPU work in {window.name!r}. If it logged a CUPTI error, "
-                "upgrade nvidia-cuda-cupti, or try "
+                f"The profiler saw no GPU work in {window.name!r}. If it logged a CUPTI error, as "
+                "JAX 0.12.1 does with CUDA 13.0's, set "
                 "XLA_FLAGS=--xla_gpu_enable_cupti_multi_subscriber=false."
             )
         return float(inside.sum()) / 1e6
