@@ -128,13 +128,12 @@ def headline() -> str:
 
 @region
 def switches() -> str:
-    ours, theirs = (row["ms"] for row in best_of_each_device())
     gains = [row["times as fast"] for row in rows("programs_cpu")]
     fit = one("qiskit_programs_cpu", program="VQC.*")["speed-up"]
     return (
-        f"On a GPU that device's training step takes {cell(ours)} ms in place of {cell(theirs)}. "
-        f"On a CPU, whole PennyLane programs run\n{min(gains):.1f} to {max(gains):.1f} times as "
-        f"fast as on its own best device, and `VQC` fits {fit:.1f} times as fast."
+        f"On a CPU, whole PennyLane programs then run {min(gains):.1f} to {max(gains):.1f} times "
+        f"as fast as on its own best device, and `VQC` fits\n{fit:.1f} times as fast. "
+        "[Performance](docs/performance.md#pennylane) has a GPU's figures."
     )
 
 
@@ -276,6 +275,7 @@ def zz_kernel() -> str:
 def uploads() -> str:
     # Left out: memory, and the small inputs that set the threshold of the direct path.
     found = [row for row in rows("upload", job="(?!.*by the handler).*") if "peer" in row]
+    found += rows("data_path", job=".*in bursts.*")
     columns = {"Job": "job", "qdp_jax": "ms", "Plain JAX": "plain JAX ms", "Peer": "peer"}
     return table(found, columns | {"Its time": "peer ms"})
 

@@ -90,6 +90,17 @@ def test_it_is_chosen_where_it_is_quicker():
     assert kernels_of(15, stretch * 3) == {"qdp_circuit", "qdp_matrix"}
 
 
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_it_takes_deep_layers_at_20_qubits_both_ways(real, x64):
+    calls = layered_calls(0, 20, 2, 10, real)
+
+    def loss(angles):
+        return circuit_of(20, with_angles(calls, angles)).state().real.sum()
+
+    kernels = compiling.printed_kernels("sm_90", jax.grad(loss), angles_of(calls))
+    assert {each.name for each in kernels} == {"qdp_rotations", "qdp_rotations_backward"}
+
+
 def test_no_share_has_many_gradients_to_keep():
     """The first steps need few visits, and so crowd their phases into those."""
     rng, tile = np.random.default_rng(0), tiles.tile_for(np.dtype("F"), is_backward=True)

@@ -29,6 +29,8 @@ _MOST_PLANS = 2
 _VISIT_IN_CACHE, _VISIT_IN_MEMORY = 70, 220
 _TRANSFORM, _SLOT_OF_PHASES = 55, 75
 _STAGE, _STAGE_OF_PHASES = 55, 35
+# In complex128 steps slow down so many times more than rotations do.
+_WIDE_STEPS_FACTOR = 2
 
 
 class Packing(enum.Enum):
@@ -113,7 +115,8 @@ def _steps_cost(kernel: StepKernel, tables: launches.Tables) -> int:
     flags = [flag for _, rounds in tables for flag in steps.Table.of(rounds).flags.ravel().tolist()]
     transforms = sum(1 for flag in flags if flag & steps.TRANSFORMS)
     with_terms = sum(1 for flag in flags if flag & steps.HAS_TERMS)
-    return _visit_cost(kernel) * visits + _TRANSFORM * transforms + _SLOT_OF_PHASES * with_terms
+    cost = _visit_cost(kernel) * visits + _TRANSFORM * transforms + _SLOT_OF_PHASES * with_terms
+    return _WIDE_STEPS_FACTOR * cost if kernel.dtype == np.complex128 else cost
 
 
 def _rotations_cost(kernel: RotationKernel, visits: Sequence[plan.Visit]) -> int:
