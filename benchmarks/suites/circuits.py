@@ -18,8 +18,9 @@ from benchmarks import circuit_models as models
 from benchmarks import timing, training_step
 
 GPU_SIZES = [(8, 256), (12, 256), (12, 4096), (16, 256), (20, 16)]
-# In complex64 only. Plain JAX's tables of indices would take gigabytes at the largest sizes.
-_FURTHER_SIZES, _LARGEST_SIZES = [(13, 2048), (14, 1024)], [(22, 4), (24, 1)]
+# With no peer: plain JAX's blocks divide 13 and 14 qubits badly, and its tables of indices would
+# take gigabytes at the largest sizes.
+_FURTHER_SIZES = [(13, 2048), (14, 1024), (22, 4), (24, 1)]
 CPU_SIZES = [(12, 32)]
 _BLOCKS = 4, 6
 
@@ -48,9 +49,9 @@ def gradient_error(result: Any, reference: Any, bound: float) -> float:
 
 def run(quick: bool) -> Iterator[dict[str, Any]]:
     is_full = jax.default_backend() == "gpu" and not quick
-    yield from _training(sizes(quick) + (_FURTHER_SIZES if is_full else []), np.float32)
+    yield from _training(sizes(quick), np.float32)
     if quick or is_full:
-        yield from _alone(_LARGEST_SIZES if is_full else sizes(quick))
+        yield from _alone(_FURTHER_SIZES if is_full else sizes(quick))
         yield from map(_deep, sizes(quick))
         yield from (_readout(qubits, quick) for qubits in ([5] if quick else [8, 12, 16, 20]))
         with jax.enable_x64(True):
