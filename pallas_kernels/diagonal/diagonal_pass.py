@@ -126,16 +126,17 @@ def _kernel(
     is_fresh = "states" not in refs
     if "D" in steps:
         terms = _terms(refs["terms"], place)
-        first_phasors, phasors = _first_and_later_phasors(
-            refs["terms"], terms, place, is_fresh, target
-        )
+        phasors = _phasors(refs["terms"], terms, place, is_fresh, 0 if tile.row_bits else 1, target)
 
     # `planes` lists the sheets' real and imaginary parts, or just their interleaved values when
     # nothing tells the two apart. `norm` bounds the norm of the whole state as they stand.
     interleaved = "D" not in steps and not tile.transforms_columns
     gain: Any = 1.0
     if is_fresh:
-        planes, steps, norm = _planes(first_phasors), steps[1:], 2 ** (qubits / 2)
+        planes, steps, norm = _planes(phasors), steps[1:], 2 ** (qubits / 2)
+        if "D" in steps and tile.row_bits and refs["terms"].dtype == jnp.uint32:
+            # These are made again sooner than they could be kept and moved to other threads.
+            phasors = _phasors(refs["terms"], terms, place, is_fresh, 1, target)
         is_invalid = terms.is_flagged
         gain = jnp.where(is_invalid, fill, jnp.ones(is_invalid.shape, out_ref.dtype))
         # Where warps share a line, Triton would load its terms again to scale a dot's result.
@@ -184,22 +185,14 @@ def _terms(ref: Any, place: _Sheets) -> Terms:
     return Terms(values, len(place.index_bits()) + place.tile.sheet_bits)
 
 
-def _first_and_later_phasors(
-    ref: Any, terms: Terms, place: _Sheets, is_fresh: bool, target: Target
-) -> tuple[list[Pair], list[Pair]]:
-    """e^(iθ) on each sheet, in the threads where a first dot wants it, and where one leaves it."""
+def _phasors(
+    ref: Any, terms: Terms, place: _Sheets, is_fresh: bool, contracted: int, target: Target
+) -> list[Pair]:
+    """e^(iθ) on each sheet. A fresh pass holds them as a dot over the `contracted` axis would."""
     tile, shape = place.tile, (place.tile.height, place.width)
-    operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
-
-    def phasors(zeros: jax.Array, contracted: int) -> list[Pair]:
-        bits = index_bits(place.index_bits(), shape, contracted, ref.dtype)
-        return [phasor(theta + zeros, target) for theta in terms.on_sheets(bits, tile.sheet_bits)]
-
     zeros = jnp.zeros(shape, ref.dtype)
     if is_fresh:
-        zeros = operand(*shape[::-1]).T if tile.row_bits else operand(*shape)
-    first = phasors(zeros, 0 if tile.row_bits else 1)
-    if is_fresh and tile.row_bits and ref.dtype == jnp.uint32:
-        # These are made again sooner than they could be kept and moved to other threads.
-        return first, phasors(operand(*shape), 1)
-    return first, first
+        operand = functools.partial(fragments.operand_zeros, ref, warps=tile.warps)
+        zeros = operand(*shape) if contracted else operand(*shape[::-1]).T
+    bits = index_bits(place.index_bits(), shape, contracted, ref.dtype)
+    return [phasor(theta + zeros, target) for theta in terms.on_sheets(bits, tile.sheet_bits)]
