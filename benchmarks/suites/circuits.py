@@ -111,7 +111,7 @@ def _alone(sizes: list[tuple[int, int]]) -> Iterator[dict[str, Any]]:
             "rows": rows,
             "ms": step_ms({"ours": ours})["ours"],
             "temporaries": _batches(ours.func, arguments[1]),
-            "gradients differ by": gradient_error(ours(), plain(), 5e-4),
+            "gradients differ by": gradient_error(ours(), plain(), 5e-4 if qubits > 20 else 5e-5),
         }
 
 
